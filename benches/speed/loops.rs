@@ -1,9 +1,11 @@
 //! Plain lapin loops. A failure is a confirmed copy to a delay queue, then an ack.
 
+use std::pin::pin;
+
 use anyhow::{Context, Result, ensure};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use lapin::message::Delivery;
-use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
+use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicPublishOptions};
 use lapin::{Channel, Confirmation, Connection, Consumer};
 use tokio::task::JoinSet;
 
@@ -11,13 +13,24 @@ use crate::queues;
 use crate::work::{self, Contender, JOB};
 
 pub async fn run() -> Result<()> {
-    let (connection, channel, mut consumer) = subscribe().await?;
+    let (connection, channel, consumer) = subscribe().await?;
+    match JOB.contender {
+        Contender::Pipeline => pipeline(&channel, consumer).await?,
+        _ => one_by_one(&channel, consumer).await?,
+    }
+    work::finish(None)?;
+    // A close would drop the acks that a busy quorum queue has not taken yet. A get waits for it.
+    channel.basic_get(JOB.queue.as_str().into(), Default::default()).await?;
+    Ok(connection.close(200, "".into()).await?)
+}
+
+async fn one_by_one(channel: &Channel, mut consumer: Consumer) -> Result<()> {
     let mut tasks = JoinSet::new();
     for _ in 0..JOB.load.messages {
         let delivery = consumer.next().await.context("the consumer ended")??;
         match JOB.contender {
             Contender::NoAcks => ensure!(handle(&delivery).await?, "cannot fail without acks"),
-            Contender::Serial => settle(&channel, delivery).await?,
+            Contender::Serial => settle(channel, delivery).await?,
             _ => {
                 let channel = channel.clone();
                 tasks.spawn(async move { settle(&channel, delivery).await });
@@ -27,13 +40,22 @@ pub async fn run() -> Result<()> {
             }
         }
     }
-    for result in tasks.join_all().await {
-        result?;
+    tasks.join_all().await.into_iter().collect()
+}
+
+/// The least that a consumer which acks can do: all confirms in flight at once, and one ack for all that is ready.
+/// Its copies count no attempts, and one slow message would hold back each ack.
+async fn pipeline(channel: &Channel, consumer: Consumer) -> Result<()> {
+    let window = JOB.load.prefetch.into();
+    let work = |delivery: lapin::Result<Delivery>| async move {
+        let delivery = delivery?;
+        handle_or_copy(channel, &delivery).await.map(|()| delivery.delivery_tag)
+    };
+    let mut runs = pin!(consumer.take(JOB.load.messages as usize).map(work).buffered(window).try_ready_chunks(window));
+    while let Some(tags) = runs.try_next().await.map_err(|error| error.1)? {
+        channel.basic_ack(tags[tags.len() - 1], BasicAckOptions { multiple: true }).await?;
     }
-    work::finish(None)?;
-    // A close would drop the acks that a busy quorum queue has not taken yet. A get waits for it.
-    channel.basic_get(JOB.queue.as_str().into(), Default::default()).await?;
-    Ok(connection.close(200, "".into()).await?)
+    Ok(())
 }
 
 pub async fn subscribe() -> Result<(Connection, Channel, Consumer)> {
@@ -53,13 +75,18 @@ async fn handle(delivery: &Delivery) -> Result<bool> {
 }
 
 async fn settle(channel: &Channel, delivery: Delivery) -> Result<()> {
-    if !handle(&delivery).await? {
+    handle_or_copy(channel, &delivery).await?;
+    delivery.ack(Default::default()).await?;
+    Ok(())
+}
+
+async fn handle_or_copy(channel: &Channel, delivery: &Delivery) -> Result<()> {
+    if !handle(delivery).await? {
         let options = BasicPublishOptions { mandatory: true, ..Default::default() };
         let to = queues::delay_queue(&JOB).into();
         let confirm =
             channel.basic_publish("".into(), to, options, &delivery.data, delivery.properties.clone()).await?;
         ensure!(matches!(confirm.await?, Confirmation::Ack(None)), "the copy was refused");
     }
-    delivery.ack(Default::default()).await?;
     Ok(())
 }

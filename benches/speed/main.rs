@@ -130,7 +130,7 @@ async fn run(connection: &Connection, url: &str, scenario: &Scenario, contender:
         contender,
         url: tap.as_ref().map_or(url, |tap| &tap.url).into(),
         queue: format!("bench-{:08x}", fastrand::u32(..)),
-        load: scenario.load_for(contender),
+        load: scenario.load,
     };
     let queues = Queues::declare(connection, scenario, &job).await?;
     let outcome = tokio::time::timeout(RUN_LIMIT, async {

@@ -9,7 +9,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, PublisherConfirm, Queue};
 
 use crate::scenarios::Scenario;
-use crate::work::{Job, LONG_DELAY, Order};
+use crate::work::{Contender, Job, LONG_DELAY, Order};
 
 pub struct Queues<'a> {
     channel: Channel,
@@ -44,8 +44,8 @@ impl<'a> Queues<'a> {
             arguments.insert("x-message-ttl".into(), ttl);
             arguments.insert("x-dead-letter-exchange".into(), text(""));
             arguments.insert("x-dead-letter-routing-key".into(), text(&job.queue));
-            // The kind that shove would declare. The plain loops get the guard's kind.
-            let quorum = !job.contender.is_shove();
+            // shove would declare a classic one. The plain loops get the guard's kind.
+            let quorum = !job.contender.is_shove() || job.contender == Contender::ShoveQuorum;
             queues.create(&delay_queue(job), quorum, arguments).await?;
         }
         Ok(queues)

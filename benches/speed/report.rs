@@ -106,7 +106,7 @@ pub fn print_figures(results: &[Series]) {
                     _ => ("", "", figure(rivals[0].median(measure) / series.median(measure))),
                 };
                 let label = series.contender.label();
-                let messages = scenario.load_for(series.contender).messages;
+                let messages = scenario.load.messages;
                 println!("| {name} | {unit} | {label} | {messages} | {median} | {least}–{most} | {ratio} |");
             }
         }

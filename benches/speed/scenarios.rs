@@ -22,18 +22,16 @@ pub struct Scenario {
     pub gap: Option<Duration>,
     /// Confirms are held back this long.
     pub stall: Option<Duration>,
-    /// Contenders that settle one message at a time get this many times fewer messages, to keep runs short.
-    pub slow_share: u64,
 }
 
 #[rustfmt::skip]
 pub fn headline() -> Vec<Scenario> {
-    const ALL: &[Contender] = &[Guard, Shove, Shove16, ShoveBatch, Serial, Tasks, NoAcks];
-    const ACKING: &[Contender] = &[Guard, Shove, Shove16, Serial, Tasks];
+    const ALL: &[Contender] = &[Guard, Shove, Shove16, ShoveBatch, Serial, Tasks, Pipeline, NoAcks];
+    const ACKING: &[Contender] = &[Guard, Shove, ShoveQuorum, Shove16, Serial, Tasks, Pipeline];
     vec![
-        run("healthy", 60_000, ALL).slow_share(5).read(&[Rate, Cpu]),
-        run("tenth-failing", 30_000, ACKING).slow_share(6).fail_every(10),
-        run("all-failing", 15_000, ACKING).slow_share(10).fail_every(1),
+        run("healthy", 60_000, ALL).read(&[Rate, Cpu]),
+        run("tenth-failing", 30_000, ACKING).fail_every(10),
+        run("all-failing", 15_000, ACKING).fail_every(1),
         run("lone", 300, &[Guard, Shove, Serial]).gap(4 * MS).read(&[Latency]),
         run("steady", 2_000, &[Guard, Shove]).gap(MS).read(&[HealthyP99]),
         run("steady-tenth-failing", 2_000, &[Guard, Shove]).gap(MS).fail_every(10).read(&[HealthyP99]),
@@ -45,18 +43,18 @@ pub fn wide() -> Vec<Scenario> {
     const PEERS: &[Contender] = &[Guard, Shove, Tasks];
     const SIZE: &[Measure] = &[Seconds, Memory];
     vec![
-        run("defaults", 15_000, PEERS).slow_share(3).prefetch(32),
+        run("defaults", 15_000, PEERS).prefetch(32),
         run("wrap", 20_000, &[Guard, Wrap]),
         run("observed", 20_000, &[Guard, Observed]).read(&[Rate, Cpu]),
-        run("quorum", 15_000, PEERS).slow_share(3).quorum(),
-        run("quorum-tenth-failing", 10_000, PEERS).slow_share(3).quorum().fail_every(10),
-        run("body-16", 20_000, PEERS).slow_share(4).body(16),
+        run("quorum", 15_000, PEERS).quorum(),
+        run("quorum-tenth-failing", 10_000, PEERS).quorum().fail_every(10),
+        run("body-16", 20_000, PEERS).body(16),
         run("body-64k", 2_000, PEERS).body(64 << 10),
         run("body-8m", 24, PEERS).body(8 << 20).prefetch(4).read(&[Rate, Memory]),
         run("headers-100", 3_000, PEERS).headers(100),
         run("sleep-1", 100, PEERS).handler(Handler::Sleep(5 * MS)).concurrency(1),
         run("sleep-32", 3_000, PEERS).handler(Handler::Sleep(5 * MS)).concurrency(32),
-        run("sleep-1000", 20_000, PEERS).slow_share(3).handler(Handler::Sleep(5 * MS)).concurrency(1000),
+        run("sleep-1000", 20_000, PEERS).handler(Handler::Sleep(5 * MS)).concurrency(1000),
         run("burn-1", 600, PEERS).handler(Handler::Burn(MS)).concurrency(1),
         run("burn-32", 1_200, PEERS).handler(Handler::Burn(MS)).concurrency(32),
         run("straggler", 10_000, PEERS).handler(Handler::Straggle(500 * MS)).concurrency(256).read(&[Seconds]),
@@ -84,14 +82,12 @@ fn run(name: &'static str, messages: u64, contenders: &'static [Contender]) -> S
         quorum: false,
         gap: None,
         stall: None,
-        slow_share: 1,
     }
 }
 
 #[rustfmt::skip]
 impl Scenario {
     fn read(self, measures: &'static [Measure]) -> Self { Self { measures, ..self } }
-    fn slow_share(self, slow_share: u64) -> Self { Self { slow_share, ..self } }
     fn body(self, body: usize) -> Self { Self { body, ..self } }
     fn headers(self, headers: usize) -> Self { Self { headers, ..self } }
     fn quorum(self) -> Self { Self { quorum: true, ..self } }
@@ -107,20 +103,13 @@ impl Scenario {
     fn concurrency(mut self, n: u16) -> Self { self.load.concurrency = n.into(); self.prefetch(n) }
 }
 
-impl Scenario {
-    pub fn load_for(&self, contender: Contender) -> Load {
-        let share = if matches!(contender, Shove | Serial) { self.slow_share } else { 1 };
-        Load { messages: self.load.messages.div_ceil(share), ..self.load }
-    }
-}
-
 impl Contender {
     pub fn is_guard(self) -> bool {
         matches!(self, Guard | Wrap | Observed)
     }
 
     pub fn is_shove(self) -> bool {
-        matches!(self, Shove | Shove16 | ShoveBatch)
+        matches!(self, Shove | ShoveQuorum | Shove16 | ShoveBatch)
     }
 
     pub fn label(self) -> &'static str {
@@ -129,10 +118,12 @@ impl Contender {
             Wrap => "guard, wrap",
             Observed => "guard, metrics and tracing on",
             Shove => "shove",
+            ShoveQuorum => "shove, quorum delay queue",
             Shove16 => "shove, 16 consumers",
             ShoveBatch => "shove, batches",
             Serial => "lapin, serial",
             Tasks => "lapin, a task each",
+            Pipeline => "lapin, bare pipeline",
             NoAcks => "lapin, no acks",
         }
     }

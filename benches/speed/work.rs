@@ -26,10 +26,12 @@ pub enum Contender {
     Wrap,
     Observed,
     Shove,
+    ShoveQuorum,
     Shove16,
     ShoveBatch,
     Serial,
     Tasks,
+    Pipeline,
     NoAcks,
 }
 
