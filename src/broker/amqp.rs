@@ -1,14 +1,16 @@
 //! The seam, on lapin.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, future, stream};
 use lapin::options::{
     BasicAckOptions, BasicCancelOptions, BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions,
 };
 use lapin::types::{FieldTable, ShortString};
-use lapin::{Acker, ChannelState, ErrorKind, ExchangeKind, Result};
+use lapin::{Acker, ChannelState, ErrorKind, ExchangeKind, PublisherConfirm, Result};
 
 use super::{Channel, Connection, Deliveries, Delivery, Envelope, Object, QueueState, Receipt, Reply};
 
@@ -41,6 +43,7 @@ impl Connection for lapin::Connection {
 pub(crate) struct AmqpChannel {
     channel: lapin::Channel,
     consumers: Mutex<Vec<ShortString>>,
+    tags: AtomicU64,
     life: Arc<Life>,
 }
 
@@ -54,7 +57,7 @@ struct Life {
 
 impl AmqpChannel {
     pub fn new(channel: lapin::Channel) -> Self {
-        Self { channel, consumers: Mutex::default(), life: Arc::default() }
+        Self { channel, consumers: Mutex::default(), tags: 1.into(), life: Arc::default() }
     }
 
     /// The deliveries of a consumer of this channel, which was `earlier` before a recovery.
@@ -107,6 +110,17 @@ fn short(name: &str) -> Result<ShortString> {
     ShortString::try_new(name).map_err(|error| std::io::Error::new(std::io::ErrorKind::InvalidInput, error).into())
 }
 
+async fn reply(sent: Result<PublisherConfirm>) -> Reply {
+    match async { sent?.await }.await {
+        Ok(confirmation) => {
+            let acked = confirmation.is_ack();
+            let returned = confirmation.take_message().map(|returned| returned.delivery);
+            Reply::Confirm { acked, returned: returned.map(|message| (message.exchange, message.routing_key)) }
+        }
+        Err(error) => Reply::Lost(error),
+    }
+}
+
 #[async_trait]
 impl Channel for AmqpChannel {
     async fn declare(&self, object: &Object) -> Result<()> {
@@ -145,7 +159,9 @@ impl Channel for AmqpChannel {
 
     async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries> {
         self.channel.basic_qos(prefetch, Default::default()).await?;
-        let consumer = self.channel.basic_consume(short(queue)?, "".into(), Default::default(), arguments).await?;
+        // Each delivery carries the tag, and one that the broker makes up has 31 bytes.
+        let tag = format!("guard-{}", self.tags.fetch_add(1, Relaxed)).into();
+        let consumer = self.channel.basic_consume(short(queue)?, tag, Default::default(), arguments).await?;
         Ok(self.deliveries(consumer, None))
     }
 
@@ -174,11 +190,11 @@ impl Channel for AmqpChannel {
         self.channel.basic_cancel("poison-guard-barrier".into(), BasicCancelOptions::default()).await
     }
 
-    async fn transmit(&self, batch: &[&Envelope]) -> Vec<Reply> {
+    async fn transmit(&self, batch: &[&Envelope]) -> Vec<BoxFuture<'static, Reply>> {
         if !self.channel.status().confirm()
             && let Err(error) = self.channel.confirm_select(Default::default()).await
         {
-            return batch.iter().map(|_| Reply::Lost(error.clone())).collect();
+            return batch.iter().map(|_| reply(Err(error.clone())).boxed()).collect();
         }
         // Each is polled once here, so that the frames leave in the batch's order.
         let mut sending = Vec::with_capacity(batch.len());
@@ -193,15 +209,7 @@ impl Channel for AmqpChannel {
         let mut replies = Vec::with_capacity(batch.len());
         for mut publish in sending {
             publish.as_mut().await;
-            let confirm = async { publish.as_mut().take_output().expect("it was just awaited")?.await };
-            replies.push(match confirm.await {
-                Ok(confirmation) => {
-                    let acked = confirmation.is_ack();
-                    let returned = confirmation.take_message().map(|returned| returned.delivery);
-                    Reply::Confirm { acked, returned: returned.map(|message| (message.exchange, message.routing_key)) }
-                }
-                Err(error) => Reply::Lost(error),
-            });
+            replies.push(reply(publish.as_mut().take_output().expect("it was just awaited")).boxed());
         }
         replies
     }

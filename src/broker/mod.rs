@@ -3,18 +3,20 @@
 pub(crate) mod acks;
 pub(crate) mod amqp;
 mod endpoint;
+mod flight;
 
-use std::borrow::Borrow;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, ErrorKind, ExchangeKind, Result};
 use tokio::sync::{Mutex, RwLock};
 
 pub use endpoint::Endpoint;
+pub(crate) use flight::{Confirmed, Flight};
 
 pub(crate) const ACCESS_REFUSED: u16 = 403;
 pub(crate) const NOT_FOUND: u16 = 404;
@@ -42,16 +44,12 @@ pub(crate) struct Delivery {
     pub envelope: Envelope,
 }
 
-/// Proof that the broker confirmed a copy and did not return it. Only [`Channel::publish`] makes one.
-#[derive(Debug)]
-pub(crate) struct Confirmed(());
-
 /// What a channel heard about one publish.
 #[derive(Debug)]
 pub(crate) enum Reply {
     Confirm {
         acked: bool,
-        /// The exchange and routing key of a returned message, which may be another one of the batch.
+        /// The exchange and routing key of a returned message, which may be another one in flight.
         returned: Option<(ShortString, ShortString)>,
     },
     Lost(lapin::Error),
@@ -159,35 +157,12 @@ pub(crate) trait Channel: Send + Sync {
     /// Returns once the broker has read all that was sent before.
     async fn barrier(&self) -> Result<()>;
 
-    /// Publishes a batch as mandatory, and waits for each reply. Use [`publish`](Self::publish).
-    async fn transmit(&self, batch: &[&Envelope]) -> Vec<Reply>;
+    /// Publishes a batch as mandatory and in order, and returns the replies to come. Use a [`Flight`].
+    async fn transmit(&self, batch: &[&Envelope]) -> Vec<BoxFuture<'static, Reply>>;
 
     fn is_open(&self) -> bool;
 
     async fn close(&self);
-}
-
-impl dyn Channel {
-    /// Publishes a batch with all its confirms in flight at once. A channel takes one batch at a time.
-    pub async fn publish(&self, batch: &[impl Borrow<Envelope>]) -> Vec<std::result::Result<Confirmed, Refusal>> {
-        let batch: Vec<&Envelope> = batch.iter().map(Borrow::borrow).collect();
-        let replies = self.transmit(&batch).await;
-        // lapin may pair a return with the wrong confirm, so a return counts against each copy on its route.
-        let returned: std::collections::HashSet<_> = replies
-            .iter()
-            .filter_map(|reply| match reply {
-                Reply::Confirm { returned: Some((exchange, key)), .. } => Some((exchange.as_str(), key.as_str())),
-                _ => None,
-            })
-            .collect();
-        let verdict = |(reply, copy): (&Reply, &Envelope)| match reply {
-            Reply::Confirm { acked: false, .. } => Err(Refusal::Nacked),
-            Reply::Lost(error) => Err(Refusal::Lost(error.clone())),
-            _ if returned.contains(&(copy.exchange.as_str(), copy.routing_key.as_str())) => Err(Refusal::Returned),
-            _ => Ok(Confirmed(())),
-        };
-        replies.iter().zip(batch).map(verdict).collect()
-    }
 }
 
 /// The AMQP reply code, if it was the broker that raised the error.

@@ -1,5 +1,6 @@
 //! Has copies confirmed, and holds on to those that the broker refuses.
 
+use std::borrow::Borrow;
 use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::run::Context;
 use super::session::News;
 use super::settle::Errand;
-use crate::broker::{Channel, Confirmed, Connection, Envelope, Refusal};
+use crate::broker::{Channel, Connection, Envelope, Flight, Refusal};
 use crate::policy::Backoff;
 use crate::topology::Destination;
 
@@ -25,9 +26,6 @@ const LOST_CONFIRM: Duration = Duration::from_secs(60);
 /// How often an ending session sends a refused copy, with no pause, before it gives up.
 const LAST_TRIES: usize = 3;
 
-/// How many retries in a row take one lane.
-const LANE_TURN: u64 = 128;
-
 /// A copy, and what is to follow its confirm.
 pub(super) struct Parcel {
     pub destination: Destination,
@@ -37,13 +35,20 @@ pub(super) struct Parcel {
     pub deadline: Option<Instant>,
 }
 
-/// Each destination has its own lanes, so that a broken one holds up no other.
+impl Borrow<Envelope> for Parcel {
+    fn borrow(&self) -> &Envelope {
+        &self.copy
+    }
+}
+
+type Inbox = mpsc::UnboundedReceiver<Parcel>;
+
+/// Each destination has its own lane, so that a broken one holds up no other.
 pub(super) struct Outbox {
     template: Lane,
-    lanes: HashMap<(Destination, bool), mpsc::UnboundedSender<Parcel>>,
+    lanes: HashMap<Destination, mpsc::UnboundedSender<Parcel>>,
     /// Parcels that are neither confirmed nor given up.
     pub load: usize,
-    sent: u64,
 }
 
 impl Outbox {
@@ -54,15 +59,12 @@ impl Outbox {
         ending: CancellationToken,
     ) -> Self {
         let template = Lane { context, connection, news, ending, destination: Destination::Work, channel: None };
-        Self { template, lanes: HashMap::new(), load: 0, sent: 0 }
+        Self { template, lanes: HashMap::new(), load: 0 }
     }
 
     pub fn send(&mut self, parcel: Parcel, tasks: &mut JoinSet<()>) {
         self.load += 1;
-        self.sent += 1;
-        // Retries keep no order, so two lanes take turns, and the broker has work while one awaits its confirms.
-        let second = matches!(parcel.destination, Destination::Delay(_)) && (self.sent / LANE_TURN) % 2 == 1;
-        let lane = self.lanes.entry((parcel.destination, second)).or_insert_with(|| {
+        let lane = self.lanes.entry(parcel.destination).or_insert_with(|| {
             let (lane, inbox) = mpsc::unbounded_channel();
             tasks.spawn(Lane { destination: parcel.destination, ..self.template.clone() }.run(inbox));
             lane
@@ -99,8 +101,7 @@ impl Drop for Stall {
 }
 
 impl Lane {
-    /// Publishes all that has gathered as one batch, and gathers the next while that awaits its confirms.
-    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Parcel>) {
+    async fn run(mut self, mut inbox: Inbox) {
         // A gap among the parked messages would break their order, so there nothing passes a refused one.
         let strict = self.destination == Destination::Parked;
         let mut held: VecDeque<Parcel> = VecDeque::new();
@@ -118,7 +119,7 @@ impl Lane {
                         held.extend(batch);
                         continue;
                     }
-                    self.publish(batch, &mut held).await.filter(|_| stall.is_none())
+                    self.publish(batch, Some(&mut inbox), &mut held).await.filter(|_| stall.is_none())
                 }
                 Some(_) = async { Some(self.ending.run_until_cancelled(sleep_until(retry_at?)).await) } => {
                     self.retry(&mut held).await
@@ -163,9 +164,9 @@ impl Lane {
     async fn retry(&mut self, held: &mut VecDeque<Parcel>) -> Option<Refusal> {
         self.declare().await;
         let mut rest = held.split_off(1);
-        let refusal = self.publish(held.drain(..).collect(), held).await;
+        let refusal = self.publish(held.drain(..).collect(), None, held).await;
         if refusal.is_none() {
-            return self.publish(rest.into(), held).await;
+            return self.publish(rest.into(), None, held).await;
         }
         // The fault may be this copy's own, so another goes first next time.
         if self.destination != Destination::Parked {
@@ -175,57 +176,79 @@ impl Lane {
         refusal
     }
 
-    /// Reports the confirmed parcels, and adds the others to `held`.
-    async fn publish(&mut self, batch: Vec<Parcel>, held: &mut VecDeque<Parcel>) -> Option<Refusal> {
-        let copies: Vec<_> = batch.iter().map(|parcel| &parcel.copy).collect();
-        let verdicts = self.confirms(&copies).await;
-        let mut confirmed = Vec::with_capacity(batch.len());
-        let mut refusal = None;
-        for (parcel, verdict) in batch.into_iter().zip(verdicts) {
-            match verdict {
-                Ok(proof) if refusal.is_none() || self.destination != Destination::Parked => {
-                    confirmed.push((parcel.errand, proof));
-                }
-                verdict => {
-                    refusal = refusal.or(verdict.err());
-                    held.push_back(parcel);
-                }
-            }
-        }
-        let _session_over = self.news.send(News::Confirmed(confirmed));
-        refusal
-    }
-
-    async fn confirms(&mut self, copies: &[&Envelope]) -> Vec<Result<Confirmed, Refusal>> {
+    /// Reports the confirmed parcels, and adds the others to `held`. While none is held, it also sends what `more`
+    /// brings, so that the broker always has work.
+    async fn publish(
+        &mut self,
+        mut batch: Vec<Parcel>,
+        mut more: Option<&mut Inbox>,
+        held: &mut VecDeque<Parcel>,
+    ) -> Option<Refusal> {
         let channel = match self.channel().await {
             Ok(channel) => channel,
-            Err(error) => return copies.iter().map(|_| Err(Refusal::Lost(error.clone()))).collect(),
+            Err(error) => {
+                held.extend(batch);
+                return Some(Refusal::Lost(error));
+            }
         };
-        let started = Instant::now();
-        let mut publish = pin!(channel.publish(copies));
-        let verdicts = match timeout(SLOW_CONFIRM, &mut publish).await {
-            Ok(verdicts) => verdicts,
-            Err(_) => {
-                let _stall = Stall::new(&self.context);
-                let topology = &self.context.topology;
-                let (queue, to) = (&topology.queue, topology.describe(self.destination));
-                tracing::error!(queue, "copies for {to} are not being confirmed; the broker may be under an alarm");
-                let mut excused_at = started;
+        let mut flight = Flight::new(&*channel);
+        let (mut oldest, mut refusal) = (Some(Instant::now()), None);
+        while let Some(since) = oldest {
+            more = more.filter(|_| held.is_empty());
+            let landing = async {
                 loop {
-                    if let Ok(verdicts) = timeout(SLOW_CONFIRM, &mut publish).await {
-                        break verdicts;
-                    } else if self.connection.is_blocked() {
-                        // Sending them again would only make duplicates.
-                        excused_at = Instant::now();
-                    } else if excused_at.elapsed() >= LOST_CONFIRM {
-                        self.channel = None;
-                        break copies.iter().map(|_| Err(Refusal::Unanswered)).collect();
+                    flight.send(batch.drain(..)).await;
+                    tokio::select! {
+                        biased;
+                        landed = flight.land() => break landed,
+                        Some(1..) = async { Some(more.as_mut()?.recv_many(&mut batch, usize::MAX).await) } => {}
+                    }
+                }
+            };
+            let landed = self.watch(since, landing).await.unwrap_or_else(|| {
+                self.channel = None;
+                flight.give_up()
+            });
+            let mut confirmed = Vec::with_capacity(landed.len());
+            for (parcel, verdict) in landed {
+                match verdict {
+                    Ok(proof) if refusal.is_none() || self.destination != Destination::Parked => {
+                        confirmed.push((parcel.errand, proof));
+                    }
+                    verdict => {
+                        refusal = refusal.or(verdict.err());
+                        held.push_back(parcel);
                     }
                 }
             }
-        };
-        self.context.meters.confirm_time(started.elapsed());
-        verdicts
+            let _session_over = self.news.send(News::Confirmed(confirmed));
+            oldest = flight.since();
+        }
+        refusal
+    }
+
+    /// Waits for the confirm of a copy sent at `since`, unless it is lost.
+    async fn watch<T>(&self, since: Instant, confirm: impl Future<Output = T>) -> Option<T> {
+        let mut confirm = pin!(confirm);
+        let (mut stall, mut excused_at) = (None, Instant::now());
+        loop {
+            if let Ok(landed) = timeout(SLOW_CONFIRM, &mut confirm).await {
+                self.context.meters.confirm_time(since.elapsed());
+                return Some(landed);
+            }
+            stall.get_or_insert_with(|| {
+                let topology = &self.context.topology;
+                let (queue, to) = (&topology.queue, topology.describe(self.destination));
+                tracing::error!(queue, "copies for {to} are not being confirmed; the broker may be under an alarm");
+                Stall::new(&self.context)
+            });
+            if self.connection.is_blocked() {
+                // Sending them again would only make duplicates.
+                excused_at = Instant::now();
+            } else if excused_at.elapsed() >= LOST_CONFIRM {
+                return None;
+            }
+        }
     }
 
     async fn channel(&mut self) -> lapin::Result<Arc<dyn Channel>> {

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use futures_util::StreamExt;
+use futures_util::future::{self, BoxFuture};
+use futures_util::{FutureExt, StreamExt};
 use lapin::types::FieldTable;
 use lapin::{ChannelState, ErrorKind, Result};
 use tokio::sync::watch;
@@ -208,13 +209,13 @@ impl Channel for FakeChannel {
         self.call(|_| Ok(()))
     }
 
-    async fn transmit(&self, batch: &[&Envelope]) -> Vec<Reply> {
+    async fn transmit(&self, batch: &[&Envelope]) -> Vec<BoxFuture<'static, Reply>> {
         let _never_closed = self.broker.blocked.subscribe().wait_for(|blocked| !blocked).await.is_ok();
         if self.broker.with(|state| state.take_fault(|fault| fault == Fault::Ignore)).is_some() {
-            return std::future::pending().await;
+            return batch.iter().map(|_| future::pending().boxed()).collect();
         }
         let transmit = |envelope| self.call(|state| self.transmit_one(state, envelope)).unwrap_or_else(Reply::Lost);
-        let replies = batch.iter().copied().map(transmit).collect();
+        let replies = batch.iter().map(|envelope| future::ready(transmit(envelope)).boxed()).collect();
         // Other tasks get a turn between a publish and its confirm, as they do over a network.
         tokio::task::yield_now().await;
         replies
