@@ -115,3 +115,21 @@ async fn a_copy_that_is_never_answered_is_sent_again_but_one_under_an_alarm_is_w
     assert_eq!(report.unwrap().summary.handed_back, 0);
     assert_eq!(broker.messages("orders.dlq").len(), 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_is_sent_while_an_earlier_one_awaits_its_confirm() {
+    let broker = FakeBroker::new();
+    let guard = PoisonGuard::new(|_: Message| async { Err(std::io::Error::other("bad")).non_retryable() });
+    let stored = || Vec::from_iter(broker.messages("orders.dlq").iter().map(|copy| copy.body().to_vec()));
+    broker.publish(QUEUE, "unanswered");
+    broker.fail_next(Fault::Ignore);
+    let follow = async {
+        sleep(Duration::from_secs(1)).await;
+        broker.publish(QUEUE, "next");
+        sleep(Duration::from_secs(1)).await;
+        assert_eq!(stored(), [b"next"]);
+    };
+    let (report, ()) = tokio::join!(broker.run_until_idle(guard, QUEUE), follow);
+    assert_eq!((report.unwrap().quarantined.len(), broker.unacked()), (2, 0));
+    assert!(stored().contains(&b"unanswered".to_vec()));
+}
