@@ -12,8 +12,9 @@ use crate::proxy::Proxy;
 use crate::scene::Scene;
 use crate::support::{Rig, env, header};
 
-/// A quorum queue that could not dead-letter a message, as while a leader is away, tries again after 180 s.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// A quorum queue that could not dead-letter a message, as while a leader is away, looks every 180 s for those that
+/// are 180 s old, and tries them again.
+const PATIENCE: Duration = Duration::from_secs(400);
 const TIME_LIMIT: Duration = Duration::from_secs(20 * 60);
 const FAULTS: u32 = 24;
 
@@ -95,6 +96,10 @@ async fn no_message_is_lost_needs_chaos() {
     restart.unwrap().await.unwrap();
     // It gives up on a lost message, and the report is then wanted most.
     let finished = AssertUnwindSafe(scene.finish()).catch_unwind().await;
+    if finished.is_err() {
+        // A stuck message is still in a queue, and a lost one is not.
+        println!("{}", broker.ctl(&["list_queues", "name", "messages", "messages_unacknowledged", "leader"]).await);
+    }
     report(&scene, started);
     assert!(finished.is_ok(), "the run did not finish");
 }
