@@ -17,7 +17,10 @@ use super::{Channel, Envelope, Refusal, Reply};
 #[derive(Debug)]
 pub(crate) struct Confirmed(());
 
-pub(crate) type Landed<T> = Vec<(T, Result<Confirmed, Refusal>)>;
+/// Each landing looks at all that is in flight, so that should not be more than this.
+pub(crate) const MAX_IN_FLIGHT: usize = 4096;
+
+type Landed<T> = Vec<(T, Result<Confirmed, Refusal>)>;
 
 /// A channel takes one flight at a time.
 pub(crate) struct Flight<'c, T> {
@@ -41,6 +44,10 @@ impl<'c, T: Borrow<Envelope>> Flight<'c, T> {
     /// When the oldest copy in flight was sent.
     pub fn since(&self) -> Option<Instant> {
         Some(self.copies.front()?.at)
+    }
+
+    pub fn room(&self) -> usize {
+        MAX_IN_FLIGHT.saturating_sub(self.copies.len())
     }
 
     /// Sends copies behind those in flight. If this is cut short, only `give_up` may follow.

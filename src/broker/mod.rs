@@ -16,7 +16,7 @@ use lapin::{BasicProperties, ErrorKind, ExchangeKind, Result};
 use tokio::sync::{Mutex, RwLock};
 
 pub use endpoint::Endpoint;
-pub(crate) use flight::{Confirmed, Flight};
+pub(crate) use flight::{Confirmed, Flight, MAX_IN_FLIGHT};
 
 pub(crate) const ACCESS_REFUSED: u16 = 403;
 pub(crate) const NOT_FOUND: u16 = 404;

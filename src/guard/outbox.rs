@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::run::Context;
 use super::session::News;
 use super::settle::Errand;
-use crate::broker::{Channel, Connection, Envelope, Flight, Refusal};
+use crate::broker::{Channel, Connection, Envelope, Flight, MAX_IN_FLIGHT, Refusal};
 use crate::policy::Backoff;
 use crate::topology::Destination;
 
@@ -114,7 +114,7 @@ impl Lane {
             let mut batch = Vec::new();
             let retry_at = stall.as_ref().map(|(_, _, at)| *at);
             let refusal = tokio::select! {
-                1.. = inbox.recv_many(&mut batch, usize::MAX) => {
+                1.. = inbox.recv_many(&mut batch, MAX_IN_FLIGHT) => {
                     if strict && !held.is_empty() {
                         held.extend(batch);
                         continue;
@@ -198,10 +198,11 @@ impl Lane {
             let landing = async {
                 loop {
                     flight.send(batch.drain(..)).await;
+                    let room = flight.room();
                     tokio::select! {
                         biased;
                         landed = flight.land() => break landed,
-                        Some(1..) = async { Some(more.as_mut()?.recv_many(&mut batch, usize::MAX).await) } => {}
+                        Some(1..) = async { Some(more.as_mut()?.recv_many(&mut batch, room).await) } => {}
                     }
                 }
             };
