@@ -117,6 +117,7 @@ impl dyn Channel {
 #[cfg(test)]
 mod tests {
     use tokio::sync::oneshot;
+    use tokio::task::unconstrained;
 
     use super::*;
     use crate::Endpoint;
@@ -126,31 +127,27 @@ mod tests {
     #[tokio::test]
     async fn a_returned_copy_is_never_confirmed_whichever_reply_carries_its_return() {
         let channel = Endpoint::from(&FakeBroker::new()).connect().await.unwrap().channel().await.unwrap();
-        let copies = ["flaky", "sound"].map(|key| Envelope { routing_key: key.into(), ..Envelope::default() });
-        let [flaky, sound] = &copies;
+        let routes = ["sound", "flaky", "shaky"].map(|key| Envelope { routing_key: key.into(), ..Default::default() });
+        let sound = &routes[0];
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut flight = Flight::new(&*channel);
-            let (mut sent, mut unanswered, mut returns, mut landed) = (Vec::new(), Vec::new(), 0, Vec::new());
+            let (mut sent, mut unanswered, mut landed) = (Vec::new(), Vec::new(), Vec::new());
+            let mut returns = VecDeque::new();
             while landed.len() < 30 {
                 match rng.u8(..3) {
                     0 if sent.len() < 30 => {
-                        let copy = if rng.bool() { flaky } else { sound };
-                        let (answer, reply) = oneshot::channel();
+                        let (copy, (answer, reply)) = (rng.choice(&routes).unwrap(), oneshot::channel());
                         flight.copies.push_back(Sent { copy, at: Instant::now(), returned: false });
-                        flight
-                            .replies
-                            .push_back(maybe_done(tokio::task::unconstrained(reply).map(Result::unwrap).boxed()));
-                        let comes_back = copy == flaky && rng.u8(..6) == 0;
-                        returns += u32::from(comes_back);
+                        flight.replies.push_back(maybe_done(unconstrained(reply).map(Result::unwrap).boxed()));
+                        let comes_back = copy != sound && rng.u8(..4) == 0;
+                        returns.extend(comes_back.then(|| (copy.exchange.clone(), copy.routing_key.clone())));
                         sent.push((copy, comes_back));
                         unanswered.push(answer);
                     }
                     1 if !unanswered.is_empty() => {
-                        let returned = (returns > 0).then(|| (flaky.exchange.clone(), flaky.routing_key.clone()));
-                        returns = returns.saturating_sub(1);
                         let answer = unanswered.swap_remove(rng.usize(..unanswered.len()));
-                        answer.send(Reply::Confirm { acked: true, returned }).unwrap();
+                        answer.send(Reply::Confirm { acked: true, returned: returns.pop_front() }).unwrap();
                     }
                     _ => landed.extend(flight.land().now_or_never().into_iter().flatten()),
                 }
@@ -158,7 +155,7 @@ mod tests {
             for (n, ((copy, came_back), (same, verdict))) in sent.into_iter().zip(landed).enumerate() {
                 assert_eq!(copy, same, "seed {seed}: copy {n} landed out of turn");
                 assert!(!came_back || matches!(verdict, Err(Refusal::Returned)), "seed {seed}: copy {n} was trusted");
-                assert!(copy == flaky || verdict.is_ok(), "seed {seed}: copy {n} was blamed for another route");
+                assert!(copy != sound || verdict.is_ok(), "seed {seed}: copy {n} was blamed for another route");
             }
         }
     }

@@ -215,10 +215,9 @@ impl Channel for FakeChannel {
             return batch.iter().map(|_| future::pending().boxed()).collect();
         }
         let transmit = |envelope| self.call(|state| self.transmit_one(state, envelope)).unwrap_or_else(Reply::Lost);
-        let replies = batch.iter().map(|envelope| future::ready(transmit(envelope)).boxed()).collect();
         // Other tasks get a turn between a publish and its confirm, as they do over a network.
-        tokio::task::yield_now().await;
-        replies
+        let arrive = |reply| tokio::task::yield_now().map(|()| reply).boxed();
+        batch.iter().copied().map(transmit).map(arrive).collect()
     }
 
     fn is_open(&self) -> bool {
