@@ -57,12 +57,14 @@ pub(crate) const ORDER_KEY: &str = "dlq-order-key";
 pub(crate) const ORDER_TOKEN: &str = "dlq-order-token";
 /// Where a parked message stands among the others.
 pub(crate) const ORDER_POSITION: &str = "dlq-order-position";
+/// On a parked message that may follow a gap: the position of the one that shows its batch to be whole.
+pub(crate) const ORDER_LAST: &str = "dlq-order-last";
 /// On a note that frees a key, in place of the message that it waits for.
 pub(crate) const ORDER_RELEASE: &str = "dlq-order-release";
 
 /// What a copy never inherits from the message that it is made of.
-pub(crate) const OF_ONE_COPY: [&str; 8] =
-    [RETRY_COUNT, WAIT_MS, PENDING, GUARD_EXCHANGE, ORDER_KEY, ORDER_TOKEN, ORDER_POSITION, ORDER_RELEASE];
+pub(crate) const OF_ONE_COPY: [&str; 9] =
+    [RETRY_COUNT, WAIT_MS, PENDING, GUARD_EXCHANGE, ORDER_KEY, ORDER_TOKEN, ORDER_POSITION, ORDER_LAST, ORDER_RELEASE];
 
 /// Reads headers by name. A value of the wrong type reads as absent.
 pub(crate) trait Lookup {

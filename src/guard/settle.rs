@@ -32,7 +32,7 @@ pub(super) enum Purpose {
     Report(Box<(Failure, Outcome)>),
     HandBack,
     SetAside,
-    Park(Key, u64),
+    Park(Key),
     /// Nothing to tell.
     Routine,
 }
@@ -217,7 +217,7 @@ impl Session<'_> {
                 self.run.observer.summary.isolated += 1;
                 self.isolation.expect_suspects();
             }
-            Purpose::Park(key, position) => self.parked(&key, position),
+            Purpose::Park(key) => return self.parked(&key, job, proof),
             Purpose::Routine => {}
         }
         self.conclude(job, Proof::Copied(proof));

@@ -14,7 +14,7 @@ const NAMES: &str = "x-delivery-count x-retry-count x-death x-idempotency-key dl
     dlq-original-routing-key dlq-original-queue dlq-original-deaths dlq-guard-exchange dlq-truncated \
     dlq-first-failure-at dlq-id dlq-cause dlq-classification dlq-exception-class dlq-failure-reason \
     dlq-failure-detail dlq-attempts dlq-wait-ms dlq-pending dlq-order-key dlq-order-token dlq-order-position \
-    dlq-order-release dlq-repaired";
+    dlq-order-last dlq-order-release dlq-repaired";
 const WORDS: [&str; 14] =
     ["", "0", "1", " 2 ", "-1", "1e999", "NaN", "*", "a\0b", "crash", "rejected", "theirs", "orders.guard", QUEUE];
 const MESSAGES: usize = 12;

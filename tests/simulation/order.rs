@@ -1,10 +1,11 @@
 //! A ledger: no entry is first applied before the one ahead of it is resolved.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use lapin_poison_guard::lapin::BasicProperties;
 use lapin_poison_guard::lapin::types::AMQPValue;
-use lapin_poison_guard::testing::QueueType;
+use lapin_poison_guard::testing::{Fault, QueueType};
 use lapin_poison_guard::{Marked, Message, OnPoison, PoisonGuard};
 
 use crate::world::{Entry, FAULTS, Fate, Kind, QUEUE, World, entries, seeds};
@@ -88,21 +89,21 @@ async fn ledger(policy: OnPoison, seed: u64) {
 
 #[tokio::test(start_paused = true)]
 async fn park_keeps_each_key_in_order_through_faults_kills_and_operators() {
-    for seed in seeds(40) {
+    for seed in seeds(200) {
         ledger(OnPoison::Park, seed).await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn block_keeps_the_whole_queue_in_order_through_faults_kills_and_operators() {
-    for seed in seeds(40) {
+    for seed in seeds(200) {
         ledger(OnPoison::Block, seed).await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn skip_keeps_the_rest_of_each_key_in_order_through_faults_and_kills() {
-    for seed in seeds(80) {
+    for seed in seeds(200) {
         ledger(OnPoison::Skip, seed).await;
     }
 }
@@ -120,6 +121,34 @@ async fn other_keys_flow_past_a_parked_one_which_then_runs_in_order_and_leaves_n
     world.finish(|| ordered(&world, OnPoison::Park)).await;
     assert!(world.log.lock().unwrap().applied.ends_with(&(2..=2000).step_by(2).collect::<Vec<_>>()));
     assert_eq!(world.broker.messages("orders.parked").len(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kill_after_any_one_copy_was_refused_lets_no_parked_message_pass_another() {
+    let entry = |id| Entry { id, key: 0, kind: if id == 0 { Kind::Invalid } else { Kind::Healthy }, millis: 0 };
+    for turns in 0..60 {
+        let world = World::default();
+        let guard = || ordered(&world, OnPoison::Park);
+        (0..8).for_each(|id| world.broker.publish(QUEUE, entry(id).body()));
+        let refuse = async {
+            for _ in 0..turns {
+                tokio::task::yield_now().await;
+            }
+            world.broker.fail_next(Fault::Nack);
+        };
+        tokio::join!(world.live(guard(), Duration::from_millis(10), Fate::Kill), refuse);
+        world.finish(guard).await;
+        while !world.quarantined().is_empty() {
+            operate(&world, &mut fastrand::Rng::with_seed(0));
+            world.finish(guard).await;
+        }
+
+        let mut seen = HashSet::from([0]);
+        let mut firsts = world.log.lock().unwrap().applied.clone();
+        firsts.retain(|id| seen.insert(*id));
+        assert_eq!(firsts, Vec::from_iter(1..8), "refused after {turns} turns");
+        assert_eq!(world.broker.messages("orders.parked").len(), 0, "refused after {turns} turns");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,6 +1,7 @@
 //! Whose turn it is in each key. This does no I/O: it says what to do, as [`Step`]s.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::RangeInclusive;
 
 use tokio::time::Instant;
 
@@ -20,7 +21,8 @@ pub(in crate::guard) enum Step {
         envelope: Box<Envelope>,
         suspect: bool,
     },
-    Park(Job, Key, u64),
+    /// Park these messages of a key, at these positions.
+    Park(Key, VecDeque<Job>, RangeInclusive<u64>),
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -58,7 +60,7 @@ pub(in crate::guard) struct Lines {
     pub steps: VecDeque<Step>,
     /// The last position or token given out.
     pub(super) last: u64,
-    /// The positions that are parked and not finished, and whether their copy is confirmed.
+    /// The positions that are parked and not finished, and whether their whole batch is confirmed.
     pub(super) positions: HashMap<u64, bool>,
     /// Parked messages that have been read back.
     pub(super) shelf: HashMap<u64, Box<Envelope>>,
@@ -139,13 +141,15 @@ impl Lines {
             || (line.parked.len() > CROWD && !self.single)
             // A suspect that waits has its count raised by each crash.
             || ends().any(|job| Some(job.arrived) <= self.overdue || (job.suspect && behind_parked));
-        if must_not_wait && line.turn != Turn::Unrecorded {
-            for job in line.waiting.drain(..) {
+        let parking = line.parked.back().is_some_and(|(position, _)| !self.positions[position]);
+        if must_not_wait && line.turn != Turn::Unrecorded && !parking && !line.waiting.is_empty() {
+            let first = self.last + 1;
+            for job in &line.waiting {
                 self.last += 1;
                 self.positions.insert(self.last, false);
                 line.parked.push_back((self.last, super::record::footprint(job.message.envelope())));
-                self.steps.push_back(Step::Park(job, key.clone(), self.last));
             }
+            self.steps.push_back(Step::Park(key.clone(), std::mem::take(&mut line.waiting), first..=self.last));
         }
 
         if line.turn != Turn::Nobody || line.away.is_some() {

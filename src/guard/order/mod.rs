@@ -6,6 +6,7 @@
 //! A consumer that becomes active reads the parked queue before it runs anything. A crash between any two of these
 //! steps leaves a duplicate, never a gap.
 
+mod batch;
 mod lines;
 mod record;
 
@@ -25,7 +26,8 @@ use super::settle::Purpose;
 use crate::broker::{Channel, Envelope, Receipt};
 use crate::policy::Counters;
 use crate::topology::Destination;
-use crate::{Failure, Message, header};
+use crate::{Failure, Message};
+use batch::Batch;
 use lines::{Lines, Step};
 use record::{Found, Record, Search};
 
@@ -63,6 +65,7 @@ impl fmt::Debug for Ordering {
 #[derive(Default)]
 pub(super) struct Order {
     pub lines: Lines,
+    batches: HashMap<Key, Batch>,
     /// Deliveries that wait for the first reading of the parked queue. `None` once that is done.
     early: Option<Vec<Job>>,
     reader: Option<Reader>,
@@ -114,13 +117,15 @@ impl Order {
         let released: HashSet<_> =
             tokens(|record| if let Record::Release(token) = record { Some(token) } else { None });
         let marked: HashSet<_> = tokens(|record| if let Record::Marker(token) = record { Some(token) } else { None });
+        let present: HashSet<_> =
+            tokens(|record| if let Record::Message(position) = record { Some(position) } else { None });
         // The clock keeps new numbers apart from those of copies that are still away.
         self.lines.last = self.lines.last.max(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
         let mut receipts = HashMap::new();
         let mut swept = Vec::new();
-        for Found { record, key, size, receipt, envelope } in found {
+        for Found { record, key, size, last, receipt, envelope } in found {
             let (Record::Release(number) | Record::Marker(number) | Record::Message(number)) = record;
-            self.lines.last = self.lines.last.max(number);
+            self.lines.last = self.lines.last.max(last.unwrap_or(number));
             match record {
                 // Only once its marker is known to be gone, or a crash could revive that.
                 Record::Release(token) if complete && !marked.contains(&token) => channel.ack(receipt, false),
@@ -130,6 +135,17 @@ impl Order {
                 }
                 Record::Marker(token) if self.lines.waits_for(&key, token) => {}
                 Record::Marker(_) => channel.ack(receipt, false),
+                // It follows a gap, or has been run. Either way it is a duplicate.
+                Record::Message(position)
+                    if last.is_some_and(|last| {
+                        let known = |position| self.lines.positions.contains_key(&position);
+                        !(known(position) || known(position.saturating_sub(1)) || present.contains(&last))
+                    }) =>
+                {
+                    if complete {
+                        channel.ack(receipt, false);
+                    }
+                }
                 Record::Message(position) => {
                     self.lines.shelf.extend(envelope.map(|envelope| (position, envelope)));
                     if self.finished.contains(&position) || receipts.contains_key(&position) {
@@ -191,11 +207,8 @@ impl Session<'_> {
                     let counters = Counters::read(&envelope.properties, false, &self.context.topology.queue);
                     Job { suspect, turn: Some(key), ..self.job(*envelope, counters, Ticket::Parked(position)) }
                 }
-                Step::Park(job, key, position) => {
-                    let copy = self.unrun_copy(&job, Destination::Parked, |headers| {
-                        headers.set_text(header::ORDER_KEY, &key).set_count(header::ORDER_POSITION, position);
-                    });
-                    self.send(Destination::Parked, copy, Some(job), Purpose::Park(key, position));
+                Step::Park(key, jobs, positions) => {
+                    self.park(key, jobs, positions);
                     continue;
                 }
             };
@@ -292,12 +305,6 @@ impl Session<'_> {
         let order = self.order.as_mut()?;
         let record = order.lines.take_owed(key)?;
         Some(record::note(&self.context.topology, Destination::Parked, Some((key, record))))
-    }
-
-    pub fn parked(&mut self, key: &Key, position: u64) {
-        let Some(order) = &mut self.order else { return };
-        order.lines.positions.entry(position).and_modify(|confirmed| *confirmed = true);
-        order.lines.advance(key);
     }
 
     pub fn ack_parked(&mut self, position: u64) {

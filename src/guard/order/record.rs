@@ -48,6 +48,8 @@ pub(super) struct Found {
     pub record: Record,
     pub key: Key,
     pub size: usize,
+    /// The position of its batch's last message, if it depends on that.
+    pub last: Option<u64>,
     pub receipt: Receipt,
     /// Kept only if it was wanted.
     pub envelope: Option<Box<Envelope>>,
@@ -92,7 +94,8 @@ pub(super) async fn scan(connection: &dyn Connection, queue: &str, mut search: S
         let key = keys.get(key).cloned().unwrap_or_else(|| key.into());
         keys.insert(key.clone());
         let keep = matches!(record, Record::Message(position) if wanted.remove(&position));
-        found.push(Found { record, key, size: footprint(&envelope), receipt, envelope: keep.then(|| envelope.into()) });
+        let (size, last) = (footprint(&envelope), envelope.properties.count(header::ORDER_LAST));
+        found.push(Found { record, key, size, last, receipt, envelope: keep.then(|| envelope.into()) });
     };
     // Nothing is acked while reading, so each consumer brings one prefetch of messages and no more.
     let mut consumers = SelectAll::new();
