@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use lapin::BasicProperties;
 use lapin_poison_guard::dlq::Dlq;
 use lapin_poison_guard::{Error, Marked, Message, OnPoison, Outcome, PoisonGuard, ResultExt, json};
 
 use crate::operate;
-use crate::support::{Kind, Mode, Rig, Running, header, unique, url, wait_until};
+use crate::support::{Kind, Mode, Rig, Running, header, table, text, unique, url, wait_until};
 
 /// A key, a number within it, and how many attempts fail. More than 3 is non-retryable.
 type Entry = (char, u32, u32);
@@ -180,4 +181,30 @@ async fn wrap_refuses_to_keep_order_and_points_to_consume() {
     let rig = Rig::new(Kind::Quorum).await;
     let error = rig.start(Mode::Wrap, Applied::default().guard(&rig, OnPoison::Skip)).ended().await.unwrap_err();
     assert!(matches!(&error, Error::Setting(text) if text.contains("`consume`")), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn parked_copies_behind_a_gap_are_removed_and_the_rest_of_a_whole_batch_runs() {
+    let applied = Applied::default();
+    let (rig, running) = start(&applied, OnPoison::Park).await;
+    running.stop().await;
+    // The first copy of a's batch was refused, so its originals are still queued. The first of b's has been run.
+    let parked = rig.name("parked");
+    for (key, number, position, last) in
+        [('a', 1, 11, Some(13)), ('a', 2, 12, Some(13)), ('b', 1, 21, Some(22)), ('b', 2, 22, None)]
+    {
+        let headers = [("dlq-order-key", text(&key.to_string())), ("dlq-order-position", i32::into(position))];
+        let headers = table(headers.into_iter().chain(last.map(|last: i32| ("dlq-order-last", last.into()))));
+        let body = serde_json::to_vec(&(key, number, 0)).unwrap();
+        rig.publish_to("", &parked, body, BasicProperties::default().with_headers(headers)).await;
+    }
+    publish(&rig, (0..4).map(|number| ('a', number, 0)).chain([('b', 3, 0)])).await;
+
+    let running = rig.start(Mode::Consume, applied.guard(&rig, OnPoison::Park));
+    applied.reach('a', 4).await;
+    applied.reach('b', 3).await;
+    running.stop().await;
+    assert_eq!((applied.of('a'), applied.of('b')), (vec![0, 1, 2, 3], vec![1, 2, 3]));
+    assert!(rig.drain(&parked).await.iter().all(|record| record.data.is_empty()));
 }
