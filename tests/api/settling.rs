@@ -213,9 +213,7 @@ async fn nothing_is_parked_ahead_of_a_refused_record() {
         let (summary, ()) = tokio::join!(guard.shutdown_on(sleep(MINUTE * 2)).consume(&broker, "orders"), publisher);
         summary.unwrap();
 
-        // A lone nack lets the second copy in, which is therefore sent again.
-        let expected: &[&str] = if nacks == 1 { &["", "2", "1", "2", "3"] } else { &["", "1", "2", "3"] };
-        assert_eq!(bodies(&broker.messages("orders.parked")), expected, "after {nacks} nacks");
+        assert_eq!(bodies(&broker.messages("orders.parked")), ["", "1", "2", "3"], "after {nacks} nacks");
     }
 }
 
