@@ -1,8 +1,9 @@
 //! Parks a key's waiting messages, many at a time, so that a crash leaves no gap among them.
 //!
 //! The broker may refuse one copy and store the next, which would then pass the refused one's original. So a batch's
-//! last message is sent only when all the others are confirmed, and no original is acked before that one is. The others
-//! name it. A reader that finds one with neither the last message nor the one just ahead of it knows that it is spare.
+//! last message is sent only when all the others are confirmed, and no original is acked before that one is. Those
+//! between the first and the last name the last. A reader that finds one of them with neither that message nor the one
+//! just ahead of it knows that it is spare.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;

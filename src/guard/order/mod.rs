@@ -117,8 +117,8 @@ impl Order {
         let released: HashSet<_> =
             tokens(|record| if let Record::Release(token) = record { Some(token) } else { None });
         let marked: HashSet<_> = tokens(|record| if let Record::Marker(token) = record { Some(token) } else { None });
-        let present: HashSet<_> =
-            tokens(|record| if let Record::Message(position) = record { Some(position) } else { None });
+        // A batch's last message names no other, so most need not be collected.
+        let ends: HashSet<_> = found.iter().filter(|found| found.last.is_none()).map(|found| found.record).collect();
         // The clock keeps new numbers apart from those of copies that are still away.
         self.lines.last = self.lines.last.max(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
         let mut receipts = HashMap::new();
@@ -139,7 +139,7 @@ impl Order {
                 Record::Message(position)
                     if last.is_some_and(|last| {
                         let known = |position| self.lines.positions.contains_key(&position);
-                        !(known(position) || known(position.saturating_sub(1)) || present.contains(&last))
+                        !(known(position) || known(position.saturating_sub(1)) || ends.contains(&Record::Message(last)))
                     }) =>
                 {
                     if complete {

@@ -14,7 +14,7 @@ use crate::header::{self, Lookup};
 use crate::topology::{Destination, Topology};
 use crate::{Error, copy};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::guard) enum Record {
     /// Voids the marker with this token. The marker itself can be acked only by reading up to it.
     Release(u64),
