@@ -11,6 +11,8 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
+    # RabbitMQ 4.3 is fetched by Debian's apt.
+    container: buildpack-deps:bookworm
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
