@@ -34,9 +34,21 @@ pub enum Cause {
     TooLarge,
     /// lapin could not parse its properties or its route.
     Undecodable,
+    /// Its `expiration` would pass before its next attempt.
+    Expired,
 }
 
 impl Cause {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::NonRetryable,
+        Self::Exhausted,
+        Self::Panic,
+        Self::Crash,
+        Self::TooLarge,
+        Self::Undecodable,
+        Self::Expired,
+    ];
+
     /// The name used in headers, logs and metrics.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -46,6 +58,7 @@ impl Cause {
             Self::Crash => "crash",
             Self::TooLarge => "too-large",
             Self::Undecodable => "undecodable",
+            Self::Expired => "expired",
         }
     }
 }
@@ -78,7 +91,11 @@ impl Failure {
     /// A failure that no error stands behind.
     pub(crate) fn new(cause: Cause, name: &str, reason: fmt::Arguments<'_>) -> Self {
         Self {
-            class: if cause == Cause::Exhausted { Class::Unknown } else { Class::NonRetryable },
+            class: if matches!(cause, Cause::Exhausted | Cause::Expired) {
+                Class::Unknown
+            } else {
+                Class::NonRetryable
+            },
             name: name.into(),
             reason: bounded(REASON_CHARS, reason),
             cause,
@@ -104,14 +121,11 @@ impl Failure {
 
     /// Reads back what a quarantined copy says.
     pub(crate) fn of_headers(headers: &impl Lookup) -> Self {
-        use Cause::*;
         let text = |name| headers.text(name).unwrap_or_default();
-        let cause = [NonRetryable, Panic, Crash, TooLarge, Undecodable]
-            .into_iter()
-            .find(|cause| cause.as_str() == text(header::CAUSE));
+        let cause = Cause::ALL.into_iter().find(|cause| cause.as_str() == text(header::CAUSE));
         let reason = text(header::FAILURE_REASON);
         let reason = format_args!("{reason}");
-        let mut failure = Self::new(cause.unwrap_or(Exhausted), text(header::EXCEPTION_CLASS), reason);
+        let mut failure = Self::new(cause.unwrap_or(Cause::Exhausted), text(header::EXCEPTION_CLASS), reason);
         if text(header::CLASSIFICATION) == Class::Transient.as_str() {
             failure.class = Class::Transient;
         }
