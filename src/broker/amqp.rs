@@ -10,7 +10,7 @@ use lapin::options::{
     BasicAckOptions, BasicCancelOptions, BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions,
 };
 use lapin::types::{FieldTable, ShortString};
-use lapin::{Acker, ChannelState, ErrorKind, ExchangeKind, PublisherConfirm, Result};
+use lapin::{Acker, BasicProperties, ChannelState, ErrorKind, ExchangeKind, PublisherConfirm, Result};
 
 use super::{Channel, Connection, Deliveries, Delivery, Envelope, Object, QueueState, Receipt, Reply};
 
@@ -19,7 +19,7 @@ const SUCCESS: u16 = 200;
 #[async_trait]
 impl Connection for lapin::Connection {
     async fn channel(&self) -> Result<Arc<dyn Channel>> {
-        Ok(Arc::new(AmqpChannel::new(self.create_channel().await?)))
+        Ok(Arc::new(AmqpChannel { login: self.status().username(), ..AmqpChannel::new(self.create_channel().await?) }))
     }
 
     fn frame_max(&self) -> usize {
@@ -42,6 +42,7 @@ impl Connection for lapin::Connection {
 /// One life of a channel. lapin's auto-recovery starts another, in which the same tags name other messages.
 pub(crate) struct AmqpChannel {
     channel: lapin::Channel,
+    login: String,
     consumers: Mutex<Vec<ShortString>>,
     tags: AtomicU64,
     life: Arc<Life>,
@@ -57,7 +58,7 @@ struct Life {
 
 impl AmqpChannel {
     pub fn new(channel: lapin::Channel) -> Self {
-        Self { channel, consumers: Mutex::default(), tags: 1.into(), life: Arc::default() }
+        Self { channel, login: String::new(), consumers: Mutex::default(), tags: 1.into(), life: Arc::default() }
     }
 
     /// The deliveries of a consumer of this channel, which was `earlier` before a recovery.
@@ -151,13 +152,36 @@ impl Channel for AmqpChannel {
         self.channel.exchange_declare(short(name)?, ExchangeKind::Direct, options, FieldTable::default()).await
     }
 
+    async fn declare_internal_exchange(&self, name: &str) -> Result<()> {
+        let options = ExchangeDeclareOptions { durable: true, internal: true, ..Default::default() };
+        self.channel.exchange_declare(short(name)?, ExchangeKind::Fanout, options, FieldTable::default()).await
+    }
+
     async fn may_publish(&self, exchange: &str, readable: &str) -> Result<()> {
         // Removing a binding that does not exist takes the same permission as a publish, and changes nothing.
         let (to, from, key) = (short(exchange)?, short(readable)?, "poison-guard-probe".into());
         self.channel.exchange_unbind(to, from, key, Default::default(), FieldTable::default()).await
     }
 
-    async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries> {
+    async fn try_publish(&self, exchange: &str, user_id: Option<&str>) -> Result<()> {
+        let properties = BasicProperties::default();
+        let properties = if let Some(user) = user_id { properties.with_user_id(short(user)?) } else { properties };
+        self.channel.tx_select().await?;
+        // lapin tells the cause of a channel's end only to a call that is waiting then, so both are sent at once.
+        let publish = self.channel.basic_publish(short(exchange)?, "".into(), Default::default(), &[], properties);
+        let (published, rolled_back) = future::join(publish, self.channel.tx_rollback()).await;
+        published.and(rolled_back)
+    }
+
+    fn login(&self) -> String {
+        self.login.clone()
+    }
+
+    async fn consume(&self, queue: &str, prefetch: u16, mut arguments: FieldTable) -> Result<Deliveries> {
+        if !arguments.contains_key("x-stream-offset") && !arguments.contains_key("x-priority") {
+            // It is the default, and only a stream refuses it.
+            arguments.insert("x-priority".into(), 0.into());
+        }
         self.channel.basic_qos(prefetch, Default::default()).await?;
         // Each delivery carries the tag, and one that the broker makes up has 31 bytes.
         let tag = format!("guard-{}", self.tags.fetch_add(1, Relaxed)).into();

@@ -139,11 +139,19 @@ pub(crate) trait Channel: Send + Sync {
 
     async fn find_exchange(&self, name: &str) -> Result<()>;
 
-    /// Fails unless the user may publish to `exchange`, and may read from the exchange `readable`.
-    async fn may_publish(&self, _exchange: &str, _readable: &str) -> Result<()> {
-        Ok(())
-    }
+    /// Declares a fanout exchange that takes no publish.
+    async fn declare_internal_exchange(&self, name: &str) -> Result<()>;
 
+    /// Fails unless the user may write to `exchange`, and may read the name `readable`. It publishes nothing.
+    async fn may_publish(&self, exchange: &str, readable: &str) -> Result<()>;
+
+    /// Fails as a publish would, but no queue gets the message. The channel is good for nothing else afterwards.
+    async fn try_publish(&self, exchange: &str, user_id: Option<&str>) -> Result<()>;
+
+    /// The user name in the connection's URI. Under a token or a certificate the broker knows the user by another.
+    fn login(&self) -> String;
+
+    /// Fails on a stream, unless `arguments` has an `x-stream-offset`.
     async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries>;
 
     /// Stops the channel's consumers. What they were sent still arrives.
@@ -171,4 +179,11 @@ pub(crate) fn reply_code(error: &lapin::Error) -> Option<u16> {
         ErrorKind::ProtocolError(error) => Some(error.get_id()),
         _ => None,
     }
+}
+
+/// The user's real name, if the broker refused a publish for its `user_id`.
+pub(crate) fn authenticated_user(error: &lapin::Error) -> Option<String> {
+    let ErrorKind::ProtocolError(error) = error.kind() else { return None };
+    let (_, name) = error.get_message().as_str().split_once("' but authenticated user was '")?;
+    Some(name.strip_suffix('\'')?.into())
 }

@@ -95,6 +95,17 @@ impl Queue {
     fn is(&self, kind: &str) -> bool {
         self.arguments.text("x-queue-type") == Some(kind)
     }
+
+    pub fn check_consumer(&self, name: &str, arguments: &FieldTable) -> Result<()> {
+        let refused = match (self.is("stream"), arguments.contains_key("x-stream-offset")) {
+            (true, false) => "x-priority",
+            (false, true) => "x-stream-offset",
+            _ => return Ok(()),
+        };
+        let kind = self.arguments.text("x-queue-type").unwrap_or("classic");
+        let text = format!("invalid arg '{refused}' for queue '{name}' in vhost '/' of queue type rabbit_{kind}_queue");
+        Err(refusal(PRECONDITION_FAILED, format!("PRECONDITION_FAILED - {text}")))
+    }
 }
 
 impl State {
@@ -127,14 +138,17 @@ impl State {
     }
 
     pub fn declare(&mut self, object: &Object) -> Result<()> {
-        let same = match object {
+        let different = match object {
             Object::Exchange { name, kind } => {
                 let new = || Exchange { kind: kind.clone(), bindings: Vec::new() };
-                self.exchanges.entry(name.clone()).or_insert_with(new).kind == *kind
+                (self.exchanges.entry(name.clone()).or_insert_with(new).kind != *kind).then(|| "type".to_owned())
             }
             Object::Queue { name, arguments } => {
                 let new = || Queue { arguments: arguments.clone(), ..Queue::default() };
-                self.queues.entry(name.clone()).or_insert_with(new).arguments == *arguments
+                let (ours, theirs) =
+                    (self.queues.entry(name.clone()).or_insert_with(new).arguments.inner(), arguments.inner());
+                let names = ours.keys().chain(theirs.keys());
+                names.filter(|name| ours.get(*name) != theirs.get(*name)).min().map(ToString::to_string)
             }
             Object::Binding { queue, exchange, key } => {
                 self.queue(queue)?;
@@ -144,11 +158,11 @@ impl State {
                 if !bindings.contains(&binding) {
                     bindings.push(binding);
                 }
-                true
+                None
             }
         };
-        let differs = || refusal(PRECONDITION_FAILED, format!("PRECONDITION_FAILED - inequivalent arg for {object}"));
-        same.then_some(()).ok_or_else(differs)
+        let text = |name| format!("PRECONDITION_FAILED - inequivalent arg '{name}' for {object}");
+        different.map_or(Ok(()), |name| Err(refusal(PRECONDITION_FAILED, text(name))))
     }
 
     /// The queues that a message is routed to.

@@ -174,10 +174,27 @@ impl Channel for FakeChannel {
         self.call(|state| state.exchanges.get(name).map(drop).ok_or_else(|| missing("exchange", name)))
     }
 
-    async fn consume(&self, queue: &str, prefetch: u16, _arguments: FieldTable) -> Result<Deliveries> {
+    async fn declare_internal_exchange(&self, name: &str) -> Result<()> {
+        self.declare(&Object::Exchange { name: name.into(), kind: lapin::ExchangeKind::Fanout }).await
+    }
+
+    async fn may_publish(&self, _exchange: &str, _readable: &str) -> Result<()> {
+        self.barrier().await
+    }
+
+    async fn try_publish(&self, exchange: &str, _user_id: Option<&str>) -> Result<()> {
+        self.call(|state| state.route(&Envelope { exchange: exchange.into(), ..Envelope::default() }).map(drop))
+    }
+
+    fn login(&self) -> String {
+        "guest".into()
+    }
+
+    async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries> {
         let (sender, receiver) = flume::unbounded();
         let credit = if prefetch == 0 { usize::MAX } else { prefetch.into() };
         self.call(|state| {
+            state.queue(queue)?.check_consumer(queue, &arguments)?;
             let consumer = Consumer { id: state.next_id(), channel: self.id, credit, offset: 0, sender };
             state.queue(queue)?.consumers.push_back(consumer);
             Ok(receiver.into_stream().boxed())

@@ -5,6 +5,8 @@ mod alone;
 mod connection;
 #[cfg(unix)]
 mod examples;
+#[path = "../support/log.rs"]
+mod log;
 mod messages;
 mod outcomes;
 mod script;

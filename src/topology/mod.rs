@@ -1,5 +1,11 @@
 //! The queues and exchanges around a work queue, and where each kind of copy goes.
 
+#[allow(dead_code, reason = "the guard is moving over to it")]
+mod declare;
+mod explain;
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,14 +13,18 @@ use std::time::Duration;
 use lapin::ExchangeKind;
 use lapin::types::{AMQPValue, ShortString, is_sendable_short_string};
 
+#[allow(unused_imports, reason = "the guard is moving over to it")]
+pub(crate) use declare::{SetUp, Start};
+pub(crate) use explain::is_absent;
+
 use crate::Error;
-use crate::broker::{
-    ACCESS_REFUSED, Channel, Connection, NOT_FOUND, Object, PRECONDITION_FAILED, RESOURCE_LOCKED, reply_code,
-};
+use crate::broker::{Channel, Connection, Object};
 use crate::header::Headers;
 
 /// `-1` means unlimited on RabbitMQ 4, but discards on 3.13.
 const NO_DELIVERY_LIMIT: i32 = i32::MAX;
+/// At 0 it overrules a `delayed-retry` policy, which on RabbitMQ 4.3 hides what a reader has put back.
+const NO_DELAYED_RETRY: &str = "x-delayed-retry-min";
 /// The limit of a work queue that the guard declares, for whatever else may consume from it.
 pub(crate) const BACKSTOP_DELIVERY_LIMIT: i32 = 20;
 
@@ -118,6 +128,11 @@ impl Topology {
             objects = self.objects_for(Destination::Work);
             arguments.set_count("x-message-ttl", delay.as_millis());
             dead_letter(&mut arguments, &exchange, Some(&self.queue));
+        } else {
+            arguments = keeping();
+        }
+        if matches!(destination, Destination::Suspects | Destination::Parked) {
+            self.dead_letter_to_quarantine(&mut arguments);
         }
         if destination != Destination::Work {
             objects.push(Object::Queue { name: queue.clone(), arguments: arguments.take() });
@@ -145,11 +160,7 @@ impl Topology {
     pub fn work_queue(&self) -> Object {
         // Dead-lettering a message of an ordered queue would let the later ones pass it.
         let mut arguments = quorum(if self.ordered { NO_DELIVERY_LIMIT } else { BACKSTOP_DELIVERY_LIMIT });
-        match &self.dead_letters {
-            DeadLetters::Own => dead_letter(&mut arguments, &self.dlx(), None),
-            DeadLetters::Exchange { name, routing_key } => dead_letter(&mut arguments, name, routing_key.as_deref()),
-            DeadLetters::Dropped => {}
-        }
+        self.dead_letter_to_quarantine(&mut arguments);
         if self.ordered {
             arguments.set("x-single-active-consumer", AMQPValue::Boolean(true));
         }
@@ -166,7 +177,12 @@ impl Topology {
         {
             return invalid(format!("the quarantine's route {text:?} must have at most 255 bytes and no NUL"));
         }
-        for object in self.objects().iter().chain(&self.objects_for(Destination::LastResort)) {
+        let mut objects = [self.objects(), self.objects_for(Destination::LastResort)].concat();
+        if self.dead_letters == DeadLetters::Own {
+            // Without it, operators could not replay.
+            objects.extend(audit_objects(&self.queue_of(Destination::DeadLetters)));
+        }
+        for object in &objects {
             if let Object::Queue { name, .. } | Object::Exchange { name, .. } = object
                 && (!is_sendable_short_string(name) || name.starts_with("amq."))
             {
@@ -193,82 +209,56 @@ impl Topology {
         Ok(())
     }
 
-    /// Checks that the user's own DLX exists and takes this user's copies, if there is one.
+    /// Checks the user's own DLX, if there is one.
     pub async fn find_dlx(&self, channel: &dyn Channel) -> Result<(), Error> {
-        let name = match &self.dead_letters {
-            DeadLetters::Exchange { name, .. } if !name.is_empty() => name,
-            _ => return Ok(()),
-        };
-        let dlx = Object::Exchange { name: name.clone(), kind: ExchangeKind::Direct };
+        let Some(name) = self.users_dlx().filter(|name| !name.is_empty()) else { return Ok(()) };
+        let dlx = Object::Exchange { name: name.into(), kind: ExchangeKind::Direct };
         channel.find_exchange(name).await.map_err(|source| self.explain(&dlx, source))?;
-        if self.provisioned {
-            // The check below needs a permission that only declaring calls for.
-            return Ok(());
-        }
-        self.provide(channel, &self.objects_for(Destination::Work)[..1]).await?;
-        channel.may_publish(name, &self.guard_exchange()).await.map_err(|source| self.explain(&dlx, source))
+        channel.may_publish(name, &self.queue).await.map_err(|source| self.explain(&dlx, source))
     }
 
     /// Provides everything, and returns a channel that is free for other uses.
     pub async fn set_up(&self, connection: &dyn Connection, create_queue: bool) -> Result<Arc<dyn Channel>, Error> {
-        let mut channel = connection.channel().await?;
-        self.find_dlx(&*channel).await?;
-        let mut objects = self.objects();
-        match channel.inspect(&self.queue).await {
-            Ok(_) => {}
-            Err(error) if create_queue && !self.provisioned && is_absent(&error) => {
-                channel = connection.channel().await?;
-                objects.insert(self.objects_for(Destination::DeadLetters).len(), self.work_queue());
-            }
-            Err(source) => return Err(self.explain(&self.work_queue(), source)),
-        }
-        if self.dead_letters == DeadLetters::Own && !self.provisioned {
-            objects.extend(inlet_objects(&self.queue_of(Destination::DeadLetters)));
-        }
-        self.provide(&*channel, &objects).await?;
-        Ok(channel)
+        let start = if create_queue { Start::Consume { publisher: connection } } else { Start::Wrap };
+        Ok(self.start(connection, start).await?.channel)
     }
 
-    fn is_users_dlx(&self, object: &Object) -> bool {
-        matches!((object, &self.dead_letters),
-            (Object::Exchange { name, .. }, DeadLetters::Exchange { name: dlx, .. }) if name == dlx)
+    fn users_dlx(&self) -> Option<&str> {
+        if let DeadLetters::Exchange { name, .. } = &self.dead_letters { Some(name) } else { None }
     }
 
-    /// Turns the broker's refusal of `object` into an error that says what to change.
-    pub fn explain(&self, object: &Object, source: lapin::Error) -> Error {
-        let advice = match reply_code(&source) {
-            Some(PRECONDITION_FAILED) if self.objects_for(Destination::DeadLetters).contains(object) => {
-                "it exists with other settings; to use the DLX that you have, set `Quarantine::exchange`, or pick \
-                 other names with `name_prefix`"
-                    .into()
-            }
-            Some(PRECONDITION_FAILED) => "it exists with other settings; if it is meant for the guard, set \
-                                          `declare(false)`, or else pick other names with `name_prefix`"
-                .into(),
-            Some(RESOURCE_LOCKED) => "it is exclusive to another connection; use `wrap` on that one".into(),
-            Some(ACCESS_REFUSED) if self.is_users_dlx(object) => {
-                format!("give the user write permission on it, and read permission on {:?}", self.guard_exchange())
-            }
-            Some(ACCESS_REFUSED) => format!(
-                "give the user configure, write and read permission on {:?} and the names that start with \"{}.\", \
-                 or have them provisioned and set `declare(false)`",
-                self.queue, self.prefix
-            ),
-            _ if is_absent(&source) && self.is_users_dlx(object) => {
-                "it does not exist; declare it, or correct the name given to `Quarantine::exchange`".into()
-            }
-            _ if is_absent(&source) => {
-                format!("it does not exist; `poison-guard topology {}` prints what the guard needs", self.queue)
-            }
-            _ => return Error::Disconnected(source),
-        };
-        Error::Topology { object: object.to_string(), advice, source: source.into() }
+    /// Whether `queue` is one of the two whose arguments depend on the quarantine's route.
+    fn dead_letters_to_quarantine(&self, queue: &str) -> bool {
+        [Destination::Suspects, Destination::Parked].into_iter().any(|to| self.queue_of(to) == queue)
+    }
+
+    fn dead_letter_to_quarantine(&self, arguments: &mut Headers) {
+        match &self.dead_letters {
+            DeadLetters::Own => dead_letter(arguments, &self.dlx(), None),
+            DeadLetters::Exchange { name, routing_key } => dead_letter(arguments, name, routing_key.as_deref()),
+            DeadLetters::Dropped => {}
+        }
     }
 }
 
 /// A DLQ as the guard declares it.
 pub(crate) fn dlq(name: &str) -> Object {
-    Object::Queue { name: name.into(), arguments: quorum(NO_DELIVERY_LIMIT).take() }
+    Object::Queue { name: name.into(), arguments: keeping().take() }
+}
+
+/// One of the guard's queues as format 1 declares it, if that differs. Delay queues are the same in both formats.
+pub(crate) fn format_1(queue: &Object) -> Option<Object> {
+    match queue {
+        Object::Queue { name, arguments } if arguments.contains_key(NO_DELAYED_RETRY) => {
+            Some(Object::Queue { name: name.clone(), arguments: quorum(NO_DELIVERY_LIMIT).take() })
+        }
+        _ => None,
+    }
+}
+
+/// The exchange that shows a queue to be a work queue, when `name_prefix` has moved all the other names away.
+pub(crate) fn marker(queue: &str) -> String {
+    format!("{queue}.guarded")
 }
 
 /// The exchange by which operators reach a DLQ alone. Only the guard's DLQs have one, which tells a user who may
@@ -296,14 +286,17 @@ pub(crate) fn fanout(exchange: String, queue: String) -> [Object; 2] {
     [declared, Object::Binding { queue, exchange, key: String::new() }]
 }
 
-/// A classic queue whose node is down is also a 404, but will be back.
-pub(crate) fn is_absent(error: &lapin::Error) -> bool {
-    reply_code(error) == Some(NOT_FOUND) && error.to_string().contains("NOT_FOUND - no ")
-}
-
 fn quorum(delivery_limit: i32) -> Headers {
     let mut arguments = Headers::default();
     arguments.set_text("x-queue-type", "quorum").set_count("x-delivery-limit", delivery_limit);
+    arguments
+}
+
+/// For a queue that keeps messages until they are fetched. Under a policy's length limit it refuses the newest, and
+/// does not discard the oldest.
+fn keeping() -> Headers {
+    let mut arguments = quorum(NO_DELIVERY_LIMIT);
+    arguments.set_text("x-overflow", "reject-publish").set_count(NO_DELAYED_RETRY, 0);
     arguments
 }
 
