@@ -51,6 +51,18 @@ pub(crate) const WAIT_MS: &str = "dlq-wait-ms";
 /// On a condemned message that waits in the work queue because the DLQ would not take it.
 pub(crate) const PENDING: &str = "dlq-pending";
 
+/// When the message's `expiration` runs out, in Unix milliseconds.
+pub(crate) const EXPIRES_AT: &str = "dlq-expires-at";
+/// How long the handler has had the message wait so far.
+pub(crate) const SNOOZED_MS: &str = "dlq-snoozed-ms";
+
+/// How many deliveries in a row were never settled.
+pub(crate) const STRIKES: &str = "dlq-strikes";
+/// A UUID v7 that a suspect keeps from copy to copy. It also tells since when it waits.
+pub(crate) const SUSPECT_ID: &str = "dlq-suspect-id";
+/// On a suspect that is about to run with nothing beside it. If that copy is redelivered, it is quarantined.
+pub(crate) const LAST_CHANCE: &str = "dlq-last-chance";
+
 /// The key of an ordered message that holds up the later ones.
 pub(crate) const ORDER_KEY: &str = "dlq-order-key";
 /// Tells the message that its key waits for from a duplicate of it.
@@ -63,8 +75,22 @@ pub(crate) const ORDER_LAST: &str = "dlq-order-last";
 pub(crate) const ORDER_RELEASE: &str = "dlq-order-release";
 
 /// What a copy never inherits from the message that it is made of.
-pub(crate) const OF_ONE_COPY: [&str; 9] =
-    [RETRY_COUNT, WAIT_MS, PENDING, GUARD_EXCHANGE, ORDER_KEY, ORDER_TOKEN, ORDER_POSITION, ORDER_LAST, ORDER_RELEASE];
+pub(crate) const OF_ONE_COPY: [&str; 14] = [
+    EXPIRES_AT,
+    SNOOZED_MS,
+    STRIKES,
+    SUSPECT_ID,
+    LAST_CHANCE,
+    RETRY_COUNT,
+    WAIT_MS,
+    PENDING,
+    GUARD_EXCHANGE,
+    ORDER_KEY,
+    ORDER_TOKEN,
+    ORDER_POSITION,
+    ORDER_LAST,
+    ORDER_RELEASE,
+];
 
 /// Reads headers by name. A value of the wrong type reads as absent.
 pub(crate) trait Lookup {

@@ -50,6 +50,7 @@ mod guard;
 mod handler;
 mod header;
 mod message;
+mod note;
 mod observe;
 mod policy;
 mod quarantine;

@@ -62,7 +62,7 @@ struct Settings {
     max_body_size: usize,
     breaker: Option<u32>,
     ordering: Option<order::Ordering>,
-    idempotency_header: Option<Arc<str>>,
+    idempotency_header: String,
     declare: bool,
     name_prefix: Option<String>,
 }
@@ -88,7 +88,7 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
             max_body_size: 16 << 20,
             breaker: None,
             ordering: None,
-            idempotency_header: None,
+            idempotency_header: crate::message::DEFAULT_IDEMPOTENCY_HEADER.into(),
             declare: true,
             name_prefix: None,
         };
@@ -195,7 +195,7 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
 
     /// Sets the header that [`Message::idempotency_key`] reads. The default is `x-idempotency-key`.
     pub fn idempotency_header(mut self, name: &str) -> Self {
-        self.settings.idempotency_header = Some(name.into());
+        self.settings.idempotency_header = name.into();
         self
     }
 
@@ -239,7 +239,13 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
         };
         settings.validate(&topology)?;
         let observer = Observer::new(queue, hook, tap);
-        let context = Context { meters: observer.meters.clone(), worker: Arc::new(judge), settings, topology };
+        let messages = Arc::new(crate::message::MessageSettings {
+            idempotency_header: settings.idempotency_header.clone(),
+            max_body_size: settings.max_body_size,
+            max_attempts: settings.retry.max_attempts,
+        });
+        let context =
+            Context { messages, meters: observer.meters.clone(), worker: Arc::new(judge), settings, topology };
         Ok((Run::new(context, observer), shutdown))
     }
 }

@@ -19,6 +19,7 @@ use crate::{Error, Summary};
 pub(super) struct Context {
     pub settings: Settings,
     pub topology: Topology,
+    pub messages: Arc<crate::message::MessageSettings>,
     pub worker: Arc<dyn Worker>,
     pub meters: Arc<Meters>,
 }

@@ -36,14 +36,14 @@ impl Session<'_> {
     }
 
     pub fn job(&self, envelope: Envelope, counters: Counters, ticket: Ticket) -> Job {
-        let message = Message::new(envelope, counters, self.context.settings.idempotency_header.clone());
+        let message = Message::new(envelope, counters, Some(self.context.messages.clone()));
         Job { message, ticket, arrived: self.now, suspect: false, turn: None }
     }
 
     /// Returns the job if its handler is to run.
     pub fn triage(&mut self, job: Job) -> Option<Job> {
         let message = &job.message;
-        let (size, limit) = (message.body().len(), self.context.settings.max_body_size);
+        let (size, limit) = (message.body().len(), message.max_body_size());
         let own = |name| message.counters().own.then(|| message.properties().count(name)).flatten();
         if job.is_note() {
             self.conclude(job, Proof::Note);

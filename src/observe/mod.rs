@@ -49,6 +49,8 @@ pub struct Summary {
 pub struct Event {
     /// The work queue.
     pub queue: String,
+    /// The message, as the handler got it.
+    pub message: Message,
     /// The message's `message_id` property.
     pub message_id: Option<String>,
     /// The attempt that failed, from 1.
@@ -161,8 +163,14 @@ impl Observer {
         }
 
         if self.hook.is_some() || self.tap.is_some() {
-            let event =
-                Event { queue: queue.into(), message_id: message_id.map(Into::into), attempt, failure, outcome };
+            let event = Event {
+                queue: queue.into(),
+                message: message.clone(),
+                message_id: message_id.map(Into::into),
+                attempt,
+                failure,
+                outcome,
+            };
             if let Some(tap) = &mut self.tap {
                 tap(message, Some(&event));
             }

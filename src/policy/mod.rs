@@ -46,7 +46,7 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(24 * 3600);
 /// The limit applies after a failure, so a count alone never condemns a message.
 #[derive(Clone, Debug)]
 pub struct RetryPolicy {
-    max_attempts: u32,
+    pub(crate) max_attempts: u32,
     delays: Vec<Duration>,
     jitter: f64,
     pub(crate) quick_tries: u32,

@@ -185,8 +185,7 @@ impl Session<'_> {
             // The key function might parse the body.
             _ if job.message.body().len() > self.context.settings.max_body_size => {
                 let envelope = Envelope { body: Default::default(), ..job.message.envelope().clone() };
-                let headless =
-                    Message::new(envelope, job.message.counters(), self.context.settings.idempotency_header.clone());
+                let headless = Message::new(envelope, job.message.counters(), Some(self.context.messages.clone()));
                 Ok(catch_unwind(AssertUnwindSafe(|| (ordering.key)(&headless))).unwrap_or_default())
             }
             _ => catch_unwind(AssertUnwindSafe(|| (ordering.key)(&job.message))),

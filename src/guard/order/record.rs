@@ -12,7 +12,7 @@ use crate::broker::{Channel, Connection, Delivery, Envelope, Receipt};
 use crate::guard::job::Key;
 use crate::header::{self, Lookup};
 use crate::topology::{Destination, Topology};
-use crate::{Error, copy};
+use crate::{Error, note};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::guard) enum Record {
@@ -26,15 +26,11 @@ pub(in crate::guard) enum Record {
 
 /// An empty message of the guard's own.
 pub(super) fn note(topology: &Topology, destination: Destination, record: Option<(&str, Record)>) -> Envelope {
-    let properties = copy::prepare(&BasicProperties::default(), 0, |headers| {
-        headers.set_text(header::ORIGINAL_QUEUE, &topology.queue);
-        if let Some((key, Record::Marker(token) | Record::Release(token))) = record {
-            headers.set_text(header::ORDER_KEY, key).set_text(header::ORDER_TOKEN, &token.to_string());
-        }
-        if !matches!(record, Some((_, Record::Marker(_)))) {
-            headers.set_text(header::ORDER_RELEASE, "");
-        }
-    });
+    let properties = match record {
+        Some((key, Record::Marker(token))) => note::marker(&topology.queue, key, token),
+        Some((key, Record::Release(token))) => note::release_note(&topology.queue, key, Some(&token.to_string()), ""),
+        _ => note::wake_up(&topology.queue),
+    };
     let (exchange, routing_key) = topology.route(destination, "");
     Envelope { exchange, routing_key, properties, ..Envelope::default() }
 }
