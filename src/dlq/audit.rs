@@ -1,30 +1,28 @@
-//! The trail of operators' actions, in the stream `<dlq>.audit`.
-//!
-//! An action is several records with the same JSON in a header. The first shows that the trail can be written, and
-//! for an edit its body is the old body. Each later one lists the ids that are about to change.
+//! Reads the trail of operators' actions.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
-use lapin::BasicProperties;
-use lapin::types::ShortString;
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::{Dlq, Error, Filter, Uuid};
-use crate::broker::{Channel, Envelope, PRECONDITION_FAILED, Refusal, reply_code};
+use super::kind::{Kind, Type};
+use super::reader::Reader;
+use super::{Dlq, Entry, Error, Filter, Selector, Uuid, record, trail};
+use crate::broker::Envelope;
 use crate::header::{self, Headers, Lookup};
 use crate::topology;
 
-const ACTION: &str = "dlq-audit";
-const IDS: &str = "ids";
-/// The most that each text of an action may take, so that a record fits one frame.
-const LONGEST_TEXT: usize = 2000;
+/// Format 1 recorded only the intent, under the type that now lists what changed.
+const FORMAT: u8 = 2;
+/// How long a stream must be silent before it is asked whether that is its end.
+const SILENCE: Duration = Duration::from_millis(150);
+/// How long a stream may take to answer, or to deliver a record that it has counted.
+const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Something that an operator did, or at least began: it is recorded before the change.
+/// Something that an operator did, or at least began.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Action {
@@ -42,136 +40,201 @@ pub struct Action {
     pub why: String,
     /// How the messages were selected.
     pub selection: String,
-    /// The messages that it took in hand.
+    /// The messages that it changed.
     pub messages: Vec<Uuid>,
+    /// Messages that it was about to change when it was cut short. Each may or may not have changed.
+    #[serde(default)]
+    pub unconfirmed: Vec<Uuid>,
+    /// `done`, or why it was not. `None` while it runs, and if it was killed. It is `not recorded` for an action in
+    /// format 1, whose `messages` are those that it set out to change.
+    #[serde(default)]
+    pub result: Option<String>,
 }
 
-/// An action that has begun, and the channel that its copies go by.
-pub(super) struct Trail {
-    pub id: Uuid,
-    channel: Arc<dyn Channel>,
-    record: Envelope,
+#[derive(Serialize, Deserialize)]
+struct Header {
+    #[serde(flatten)]
+    action: Action,
+    format: Option<u8>,
 }
 
-impl Trail {
-    pub async fn note(&self, ids: impl Iterator<Item = Uuid>) -> Result<(), Error> {
-        let properties = self.record.properties.clone().with_type(IDS.into());
-        let body = ids.map(|id| id.to_string() + "\n").collect::<String>().into();
-        self.publish(&[Envelope { properties, body, ..self.record.clone() }]).await.pop().unwrap_or(Ok(()))
+impl Action {
+    pub(super) fn begin(action: &str, operator: &str, selection: &str, why: &str) -> Self {
+        let [action, operator, selection, why] = [action, operator, selection, why].map(Into::into);
+        let (id, at, messages, unconfirmed) = (Uuid::now_v7(), header::unix_time(), Vec::new(), Vec::new());
+        Self { id, at, action, user: None, operator, why, selection, messages, unconfirmed, result: None }
     }
 
-    /// Publishes a batch, and tells for each copy whether the broker has it.
-    pub async fn publish(&self, batch: &[Envelope]) -> Vec<Result<(), Error>> {
-        let verdict = |(result, copy): (Result<_, Refusal>, &Envelope)| match result {
-            Ok(_confirmed) => Ok(()),
-            Err(Refusal::Lost(error)) => Err(error.into()),
-            Err(refusal) => {
-                let (exchange, key) = (copy.exchange.as_str(), copy.routing_key.as_str());
-                Err(Error::Refused(format!("exchange {exchange:?} took no copy with key {key:?}: {refusal}")))
-            }
-        };
-        self.channel.publish(batch).await.into_iter().zip(batch).map(verdict).collect()
+    pub(super) fn to_header(&self) -> String {
+        serde_json::to_string(&Header { action: self.clone(), format: Some(FORMAT) }).expect("all keys are text")
+    }
+}
+
+/// One record of the trail.
+struct Record<'a> {
+    action: Action,
+    first_format: bool,
+    kind: &'a str,
+    envelope: &'a Envelope,
+}
+
+impl<'a> Record<'a> {
+    fn read(envelope: &'a Envelope) -> Option<Self> {
+        let Header { mut action, format } = serde_json::from_str(envelope.properties.text(trail::ACTION)?).ok()?;
+        action.user = envelope.properties.user_id().as_ref().map(ToString::to_string);
+        action.result = format.is_none().then(|| "not recorded".into());
+        let kind = envelope.properties.kind().as_ref().map_or("", |kind| kind.as_str());
+        Some(Self { action, first_format: format.is_none(), kind, envelope })
+    }
+
+    fn lines(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        str::from_utf8(&self.envelope.body).unwrap_or_default().lines()
+    }
+
+    fn ids(&self) -> impl Iterator<Item = Uuid> + use<'a> {
+        self.lines().filter_map(|line| line.parse().ok())
     }
 }
 
 impl Dlq {
-    /// Records the start of an action. Nothing may change unless this succeeds.
-    pub(super) async fn begin(&self, action: &str, selection: &str, why: &str, body: Bytes) -> Result<Trail, Error> {
-        if why.len() > LONGEST_TEXT {
-            return Err(crate::Error::Setting(format!("the reason is longer than {LONGEST_TEXT} bytes")).into());
-        }
-        self.provide(&topology::audit_objects(&self.name)).await?;
-        let cut = |text: &str| text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned();
-        let (id, at, operator, selection) = (Uuid::now_v7(), header::unix_time(), cut(&self.operator), cut(selection));
-        let (action, why) = (action.into(), why.into());
-        let action = Action { id, at, action, user: None, operator, why, selection, messages: Vec::new() };
-        let json = serde_json::to_string(&action).expect("it has no map");
-        let headers = Headers::default().set_text(ACTION, &json).take();
-        let unsigned = BasicProperties::default().with_delivery_mode(2).with_headers(headers);
-        let exchange = ShortString::truncated(topology::audit(&self.name));
-
-        let start = async |properties| {
-            let record = Envelope { exchange: exchange.clone(), properties, body: body.clone(), ..Envelope::default() };
-            let trail = Trail { id, channel: self.connection.channel().await?, record };
-            trail.publish(std::slice::from_ref(&trail.record)).await.pop().unwrap_or(Ok(())).map(|()| trail)
-        };
-        // The broker checks `user_id`. Under a token or a certificate, the URI does not name the user.
-        let Some(user) = &self.user else { return start(unsigned).await };
-        match start(unsigned.clone().with_user_id(ShortString::truncated(user))).await {
-            Err(Error::Broker(error)) if reply_code(&error) == Some(PRECONDITION_FAILED) => start(unsigned).await,
-            result => result,
-        }
-    }
-
     /// The recorded actions, oldest first. Of the filter, the ids, the times and the limit apply.
     pub async fn audit(&self, filter: &Filter) -> Result<Vec<Action>, Error> {
-        let Filter { ids, since, until, limit, .. } = filter.clone();
-        if *filter != (Filter { ids, since, until, limit, ..Filter::default() }) {
+        let Filter { ids, id_prefixes, since, until, limit, .. } = filter.clone();
+        if *filter != (Filter { ids, id_prefixes, since, until, limit, ..Filter::default() }) {
             return Err(crate::Error::Setting("actions can be selected only by id, time and limit".into()).into());
         }
-        let (mut actions, mut index) = (Vec::new(), HashMap::new());
-        self.read_trail(|action, record| {
-            let at = *index.entry(action.id).or_insert(actions.len());
-            actions.extend((at == actions.len()).then_some(action));
-            actions[at].messages.extend(listed(record));
+        // With each action, the messages that it surely left alone.
+        let (mut actions, mut index) = (Vec::<(Action, Vec<Uuid>)>::new(), HashMap::new());
+        self.read_trail(|record| {
+            let at = *index.entry(record.action.id).or_insert_with(|| {
+                actions.push((record.action.clone(), Vec::new()));
+                actions.len() - 1
+            });
+            let (action, kept) = &mut actions[at];
+            match record.kind {
+                trail::INTENT => action.unconfirmed.extend(record.ids()),
+                trail::CHANGED => action.messages.extend(record.ids()),
+                trail::KEPT => kept.extend(record.ids()),
+                trail::RESULT => action.result = Some(String::from_utf8_lossy(&record.envelope.body).into()),
+                _ => {}
+            }
         })
         .await?;
-        let names = |action: &Action| filter.ids.is_empty() || action.messages.iter().any(|id| filter.ids.contains(id));
-        actions.retain(|action| filter.covers(Some(action.at)) && names(action));
-        actions.truncate(limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX));
-        Ok(actions)
+
+        let (mut selector, mut selected) = (Selector::new(filter), Vec::new());
+        for (mut action, kept) in actions {
+            let mut settled = HashMap::<Uuid, u32>::new();
+            action.messages.iter().chain(&kept).for_each(|id| *settled.entry(*id).or_default() += 1);
+            action.unconfirmed.retain(|id| settled.get_mut(id).filter(|n| **n > 0).map(|n| *n -= 1).is_none());
+            let named = action.messages.iter().chain(&action.unconfirmed).filter(|id| selector.takes_id(**id)).count();
+            if filter.covers(Some(action.at)) && (named > 0 || !filter.names_ids()) {
+                selected.push(action);
+            }
+        }
+        selector.finish()?;
+        selected.truncate(limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX));
+        Ok(selected)
     }
 
     /// The body that a message had before its first edit, even if the message has since left the queue.
     pub async fn original_body(&self, id: Uuid) -> Result<Option<Vec<u8>>, Error> {
-        let (mut original, selection) = (None, id.to_string());
-        self.read_trail(|action, record| {
-            if action.action == "edit" && action.selection == selection && record.properties.kind().is_none() {
-                original.get_or_insert_with(|| record.body.to_vec());
+        Ok(self.original(&Filter::id(id)).await?.map(|entry| entry.body().into()))
+    }
+
+    /// The message that the filter's id names, as it was before its first edit. Format 1 kept only its body.
+    pub async fn original(&self, filter: &Filter) -> Result<Option<Entry>, Error> {
+        // A trail in a queue may have lost its order, so each edit is collected, by its time.
+        let mut edits = BTreeMap::<Uuid, (Option<Entry>, Option<Bytes>)>::new();
+        let mut selector = Selector::new(filter);
+        self.read_trail(|record| {
+            let (action, body) = (&record.action, &record.envelope.body);
+            let mut named = |id: Option<&str>| id?.parse().ok().filter(|id| selector.takes_id(*id));
+            match record.kind {
+                "" if record.first_format && action.action == "edit" => {
+                    if let Some(id) = named(Some(&action.selection)) {
+                        let mut entry = Entry::read(Envelope { body: body.clone(), ..Envelope::default() });
+                        entry.id = id;
+                        edits.entry(action.id).or_default().0 = Some(entry);
+                    }
+                }
+                trail::ORIGINALS => {
+                    if let Some(line) = record.lines().filter(|line| named(record::id_of(line)).is_some()).last() {
+                        edits.entry(action.id).or_default().0 = record::parse(line).ok();
+                    }
+                }
+                trail::BODY
+                    if named(record.envelope.properties.message_id().as_ref().map(|id| id.as_str())).is_some() =>
+                {
+                    edits.entry(action.id).or_default().1 = Some(body.clone());
+                }
+                _ => {}
             }
         })
         .await?;
-        Ok(original)
+        selector.finish()?;
+        Ok(edits.into_values().find_map(|(entry, large)| {
+            let mut entry = entry?;
+            entry.envelope.body = large.unwrap_or(entry.envelope.body);
+            Some(entry)
+        }))
     }
 
-    /// A stream does not tell where it ends, only where its last chunk starts. So this reads up to there, and
-    /// then until nothing more comes.
-    async fn read_trail(&self, mut visit: impl FnMut(Action, &Envelope)) -> Result<(), Error> {
-        let stream = topology::audit(&self.name);
-        if self.state(&stream).await?.is_none() {
-            return self.depth(&self.name).await.map(drop);
+    async fn read_trail(&self, mut visit: impl FnMut(Record<'_>)) -> Result<(), Error> {
+        let name = topology::audit(&self.name);
+        let state = if super::check_name(&name).is_ok() { self.state(&name).await? } else { None };
+        let Some(state) = state else {
+            // With no trail, the name may be that of a work queue, or of none.
+            return self.refuse_work_queue(&self.name).await.and(self.depth(&self.name).await.map(drop));
+        };
+        let mut visit = |envelope: &Envelope| Record::read(envelope).map(&mut visit).unwrap_or_default();
+        if slow(&name, self.queue_type(&name)).await? == Type::Stream {
+            return self.read_stream(&name, state.ready, visit).await;
         }
-        let from = |offset| Headers::default().set_text("x-stream-offset", offset).take();
-        let offset = |record: &Envelope| record.properties.count("x-stream-offset").unwrap_or(0);
-        let channel = self.connection.channel().await?;
-        let mut records = channel.consume(&stream, 1, from("last")).await?;
-        let Ok(Some(last)) = timeout(Duration::from_secs(5), records.next()).await else { return Ok(()) };
-        let last_chunk = offset(&last?.envelope);
-        channel.close().await;
-
-        let channel = self.connection.channel().await?;
-        let mut records = channel.consume(&stream, 32, from("first")).await?;
-        let mut reached = false;
-        loop {
-            let patience = if reached { Duration::from_millis(300) } else { Duration::from_secs(60) };
-            let delivery = match timeout(patience, records.next()).await {
-                Ok(Some(delivery)) => delivery?,
-                _ if reached => return Ok(()),
-                _ => return Err(Error::Refused(format!("the stream {stream:?} stopped before its end; try again"))),
-            };
-            let record = delivery.envelope;
-            reached = offset(&record) >= last_chunk;
-            if let Some(action) = record.properties.text(ACTION).and_then(|json| serde_json::from_str(json).ok()) {
-                let user = record.properties.user_id().as_ref().map(ToString::to_string);
-                visit(Action { user, ..action }, &record);
+        let mut reader = Reader::open(self, (&name, Kind::Guards), None, Vec::new()).await?;
+        while reader.advance().await? {
+            while let Some((_held, entry)) = reader.next().await? {
+                visit(&entry.envelope);
             }
-            channel.ack(delivery.receipt, false);
+        }
+        match reader.close().await? {
+            view if view.vanished => Err(Error::Vanished(name)),
+            view if !view.complete => {
+                Err(Error::Refused(format!("another reader holds a part of {name:?}; try again")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A stream does not tell where it ends, and the count of its records is some seconds old.
+    async fn read_stream(&self, stream: &str, counted: u32, mut visit: impl FnMut(&Envelope)) -> Result<(), Error> {
+        let channel = self.connection.channel().await?;
+        let from_first = Headers::default().set_text("x-stream-offset", "first").take();
+        let mut records = slow(stream, async { Ok(channel.consume(stream, 32, from_first).await?) }).await?;
+        let (mut read, mut answered) = (0, None::<Instant>);
+        loop {
+            match timeout(SILENCE, records.next()).await {
+                Ok(delivery) => {
+                    let delivery = delivery.ok_or_else(|| Error::NoQueue(stream.into()))??;
+                    visit(&delivery.envelope);
+                    channel.ack(delivery.receipt, false);
+                    (read, answered) = (read + 1, None);
+                }
+                Err(_) => match answered {
+                    // Silence proves nothing until both the stream and this channel have answered a later request.
+                    None => {
+                        slow(stream, self.queue_type(stream)).await?;
+                        slow(stream, async { Ok(channel.barrier().await?) }).await?;
+                        answered = Some(Instant::now());
+                    }
+                    Some(_) if read >= counted => return Ok(()),
+                    Some(at) if at.elapsed() > PATIENCE => return Err(Error::SlowTrail(stream.into())),
+                    Some(_) => {}
+                },
+            }
         }
     }
 }
 
-fn listed(record: &Envelope) -> impl Iterator<Item = Uuid> {
-    let lists = record.properties.kind().as_ref().is_some_and(|kind| kind.as_str() == IDS);
-    let lines = record.body.split(|byte| *byte == b'\n').take_while(move |_| lists);
-    lines.filter_map(|line| Uuid::try_parse_ascii(line).ok())
+async fn slow<T>(stream: &str, request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    timeout(PATIENCE, request).await.unwrap_or_else(|_| Err(Error::SlowTrail(stream.into())))
 }

@@ -28,9 +28,76 @@ pub enum Error {
     )]
     UnknownLimit(String),
 
+    /// The management API shows that a look would harm the queue.
+    #[error("{queue:?} cannot be looked at safely: {harm}")]
+    HarmfulLook {
+        /// The queue.
+        queue: String,
+        /// Which setting does what.
+        harm: String,
+    },
+
+    /// The management API could not be used.
+    #[error("cannot use the management API at {api}: {problem}")]
+    Management {
+        /// Its address, without the user and the password.
+        api: String,
+        /// What went wrong.
+        problem: String,
+    },
+
     /// A guard consumes the queue, and would count a look as a crash of each message.
     #[error("{0:?} is a guard's work queue; name its dead-letter queue, which is \"{0}.dlq\" by default")]
     WorkQueue(String),
+
+    /// The queue is one of a guard's, and its messages are still to be handled.
+    #[error("{queue:?} holds messages that a guard has yet to handle; name its dead-letter queue, {dlq:?}")]
+    NotDeadLetters {
+        /// The queue that was named.
+        queue: String,
+        /// The one that was probably meant.
+        dlq: String,
+    },
+
+    /// Another of a guard's queues was named, where its work queue is meant.
+    #[error("{queue:?} is not a work queue; name the one that its guard consumes, which is {prefix:?} by default")]
+    NotWorkQueue {
+        /// The queue that was named.
+        queue: String,
+        /// The prefix of the guard's names.
+        prefix: String,
+    },
+
+    /// The queue has a consumer and is not one of the guard's DLQs, so its messages may be healthy.
+    #[error(
+        "{0:?} has a consumer, so it may be a work queue; name its dead-letter queue (a guard's is \
+         \"<name_prefix>.dlq\"), or try again when the other reader has finished"
+    )]
+    Consumed(String),
+
+    /// A look put the messages back, and they did not appear.
+    #[error(
+        "the messages of {0:?} were not back after the look: a `delayed-retry` policy hides them for a while, and \
+         until then the queue seems empty; or else a `message-ttl` or `delivery-limit` policy has removed them"
+    )]
+    Vanished(String),
+
+    /// The start of an id fits more than one message.
+    #[error("{prefix:?} starts more than one id, such as {ids:?}; give more of it")]
+    Ambiguous {
+        /// What was given.
+        prefix: String,
+        /// Some of the ids that it starts.
+        ids: Vec<Uuid>,
+    },
+
+    /// The audit trail could not be declared. On a host with no streams, see [`Dlq::audit_in`](super::Dlq::audit_in).
+    #[error("cannot declare the audit trail, so nothing was changed")]
+    NoTrail(#[source] Box<Error>),
+
+    /// The audit trail did not answer in time.
+    #[error("the audit trail {0:?} did not answer in time, so it could not be read to its end; try again")]
+    SlowTrail(String),
 
     /// No message has this id.
     #[error("no message with id {0} was found; it was replayed, edited or discarded, or another reader holds it")]
@@ -44,10 +111,10 @@ pub enum Error {
     #[error("{0}")]
     Refused(String),
 
-    /// A line of an import is not a message.
+    /// A part of an import is not a message.
     #[error("line {line}: {problem}")]
     Line {
-        /// Counted from 1.
+        /// Where it starts, counted from 1.
         line: u64,
         /// What is wrong with it.
         problem: String,

@@ -1,21 +1,26 @@
 use std::collections::BTreeSet;
 
-use lapin::types::AMQPValue;
+use lapin::types::{AMQPValue, ShortString};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Entry, Uuid, record};
+use super::{EDITS, Entry, Error, Uuid, record};
 use crate::header::Lookup;
 
 /// Selects the messages that meet every condition that is set. The default selects all.
 ///
-/// Text is compared as it is: case matters, and no character is special.
+/// Text is compared as it is: case matters, and no character is special. Where a whole value is compared, an empty
+/// one selects the messages that have none.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Filter {
     /// Any one of these ids.
     pub ids: BTreeSet<Uuid>,
+    /// Or any id that starts with one of these. Each may start only one.
+    pub id_prefixes: Vec<String>,
     /// This [`Entry::class`].
     pub class: Option<String>,
+    /// This [`Entry::classification`].
+    pub classification: Option<String>,
     /// This [`Entry::cause`].
     pub cause: Option<String>,
     /// This [`Entry::consumer_version`].
@@ -30,14 +35,49 @@ pub struct Filter {
     pub routing_key: Option<String>,
     /// This correlation id.
     pub correlation_id: Option<String>,
+    /// This message id, as the publisher set it.
+    pub message_id: Option<String>,
+    /// This `type` property.
+    pub message_type: Option<String>,
+    /// Was replayed fewer times than this, so that replaying what is selected never takes a message past it.
+    pub max_replays: Option<u64>,
+    /// Was never edited.
+    pub unedited: bool,
     /// Has each of these headers, with the value if one is given.
     pub headers: Vec<(String, Option<String>)>,
     /// Has this text in its [`Entry::reason`].
     pub reason: Option<String>,
-    /// Has this text in its body.
+    /// Has this text in its [content](Entry::content).
     pub body: Option<String>,
     /// Only the first so many that match, in the order of the queue.
     pub limit: Option<u64>,
+}
+
+/// A text that a filter can ask for as a whole.
+pub(super) struct Field {
+    pub name: &'static str,
+    pub wanted: fn(&Filter) -> &Option<String>,
+    pub actual: fn(&Entry) -> Option<&str>,
+}
+
+pub(super) const FIELDS: [Field; 9] = [
+    Field { name: "class", wanted: |it| &it.class, actual: |it| it.class.as_deref() },
+    Field { name: "cause", wanted: |it| &it.cause, actual: |it| it.cause.as_deref() },
+    Field { name: "classification", wanted: |it| &it.classification, actual: |it| it.classification.as_deref() },
+    Field { name: "consumer version", wanted: |it| &it.consumer_version, actual: |it| it.consumer_version.as_deref() },
+    Field { name: "queue", wanted: |it| &it.queue, actual: |it| it.queue.as_deref() },
+    Field { name: "routing key", wanted: |it| &it.routing_key, actual: |it| Some(&it.routing_key) },
+    Field {
+        name: "correlation id",
+        wanted: |it| &it.correlation_id,
+        actual: |it| text(it.properties().correlation_id()),
+    },
+    Field { name: "message id", wanted: |it| &it.message_id, actual: |it| text(it.properties().message_id()) },
+    Field { name: "type", wanted: |it| &it.message_type, actual: |it| text(it.properties().kind()) },
+];
+
+fn text(property: &Option<ShortString>) -> Option<&str> {
+    property.as_ref().map(ShortString::as_str)
 }
 
 impl Filter {
@@ -46,25 +86,44 @@ impl Filter {
         Self { ids: [id].into(), ..Self::default() }
     }
 
+    /// Also selects an id as a person gives it: whole, or its start.
+    pub fn add_id(&mut self, text: &str) -> Result<(), Error> {
+        let text = text.trim();
+        match text.parse() {
+            Ok(id) => _ = self.ids.insert(id),
+            Err(_) if (1..36).contains(&text.len()) && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-') => {
+                self.id_prefixes.push(text.into());
+            }
+            Err(_) => {
+                let problem = "is not an id as `list` shows them, or the start of one; is it a message id?";
+                return Err(crate::Error::Setting(format!("{text:?} {problem}")).into());
+            }
+        }
+        Ok(())
+    }
+
     /// Whether a message is selected, when `selected` others have been.
     pub(super) fn takes(&self, entry: &Entry, selected: u64) -> bool {
-        let is = |wanted: &Option<String>, actual: Option<&str>| wanted.is_none() || wanted.as_deref() == actual;
-        let has_header = |(name, wanted): &(String, Option<String>)| {
-            let value = entry.properties().value(name);
-            value.is_some_and(|value| wanted.as_ref().is_none_or(|wanted| spells(value, wanted)))
+        let is = |field: &Field| {
+            (field.wanted)(self).as_deref().is_none_or(|wanted| wanted == (field.actual)(entry).unwrap_or_default())
         };
         self.limit.is_none_or(|limit| selected < limit)
-            && (self.ids.is_empty() || self.ids.contains(&entry.id))
-            && is(&self.class, entry.class.as_deref())
-            && is(&self.cause, entry.cause.as_deref())
-            && is(&self.consumer_version, entry.consumer_version.as_deref())
-            && is(&self.queue, entry.queue.as_deref())
-            && is(&self.routing_key, Some(&entry.routing_key))
-            && is(&self.correlation_id, entry.properties().correlation_id().as_ref().map(|id| id.as_str()))
+            && (!self.names_ids() || self.has_id(entry.id))
+            && FIELDS.iter().all(is)
             && self.covers(entry.failed_at)
-            && self.headers.iter().all(has_header)
+            && self.max_replays.is_none_or(|most| entry.replays < most)
+            && !(self.unedited && entry.properties().value(EDITS).is_some())
+            && self.headers.iter().all(|header| entry.has_header(header))
             && self.reason.as_ref().is_none_or(|text| entry.reason.as_ref().is_some_and(|all| all.contains(text)))
-            && self.body.as_ref().is_none_or(|text| memchr::memmem::find(entry.body(), text.as_bytes()).is_some())
+            && self.body.as_ref().is_none_or(|text| memchr::memmem::find(&entry.content(), text.as_bytes()).is_some())
+    }
+
+    pub(super) fn names_ids(&self) -> bool {
+        !self.ids.is_empty() || !self.id_prefixes.is_empty()
+    }
+
+    pub(super) fn has_id(&self, id: Uuid) -> bool {
+        self.ids.contains(&id) || self.id_prefixes.iter().any(|prefix| starts_id(prefix, id))
     }
 
     /// Whether it selects without regard to what is in a message.
@@ -80,23 +139,46 @@ impl Filter {
     /// The conditions that are set, for the audit trail, which lists the ids by itself.
     pub(super) fn describe(&self) -> String {
         let Ok(Value::Object(fields)) = serde_json::to_value(self) else { return String::new() };
-        let set = |(name, value): &(String, Value)| name != "ids" && !value.is_null() && *value != Value::Array(vec![]);
+        let unset = [Value::Null, Value::Bool(false), Value::Array(Vec::new())];
+        let set = |(name, value): &(String, Value)| name != "ids" && name != "id_prefixes" && !unset.contains(value);
         let conditions = fields.into_iter().filter(set).map(|(name, value)| format!("{name}={value}"));
-        let ids = (!self.ids.is_empty()).then(|| "by id".to_owned());
+        let ids = self.names_ids().then(|| "by id".to_owned());
         let conditions: Vec<_> = ids.into_iter().chain(conditions).collect();
         if conditions.is_empty() { "all".into() } else { conditions.join(" ") }
     }
 }
 
-/// Whether a header's value is `text`, whatever its type.
-fn spells(value: &AMQPValue, text: &str) -> bool {
-    if let AMQPValue::ByteArray(bytes) = value {
-        return bytes.as_slice() == text.as_bytes();
+pub(super) fn starts_id(prefix: &str, id: Uuid) -> bool {
+    let mut buffer = Uuid::encode_buffer();
+    let start = id.hyphenated().encode_lower(&mut buffer).get(..prefix.len());
+    !prefix.is_empty() && start.is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+}
+
+impl Entry {
+    /// Whether it has the header, with the value if one is given, whatever its type.
+    pub(super) fn has_header(&self, (name, wanted): &(String, Option<String>)) -> bool {
+        let spells = |value: &AMQPValue, text: &str| match untyped(value) {
+            Value::String(actual) => actual == text,
+            other => text.parse::<Value>().is_ok_and(|wanted| wanted == other),
+        };
+        self.properties().value(name).is_some_and(|value| wanted.as_ref().is_none_or(|wanted| spells(value, wanted)))
     }
-    let json = record::encode(value);
-    let untyped = json.as_object().filter(|_| value.as_field_table().is_none()).and_then(|typed| typed.values().next());
-    match untyped.unwrap_or(&json) {
-        Value::String(actual) => actual == text,
-        other => text.parse::<Value>().is_ok_and(|wanted| wanted == *other),
+}
+
+/// A header's value as a filter would give it.
+pub(super) fn header_text(value: &AMQPValue) -> String {
+    match untyped(value) {
+        Value::String(text) => text,
+        other => other.to_string(),
+    }
+}
+
+fn untyped(value: &AMQPValue) -> Value {
+    if let Some(text) = value.as_byte_array().and_then(|bytes| str::from_utf8(bytes.as_slice()).ok()) {
+        return text.into();
+    }
+    match record::encode(value) {
+        Value::Object(typed) if value.as_field_table().is_none() => typed.into_values().next().unwrap_or_default(),
+        json => json,
     }
 }

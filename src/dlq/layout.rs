@@ -1,20 +1,23 @@
-//! What a guard needs on the broker, for those who provision it by hand and those who monitor it.
+//! What a guard needs on the broker, for those who provision it by hand.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{Dlq, Error, record};
+use super::{AuditStorage, Error, record};
+use crate::RetryPolicy;
 use crate::broker::Object;
 use crate::topology::{self, DeadLetters, Destination, Topology};
-use crate::{Endpoint, RetryPolicy};
+
+/// High enough to keep most other policies off the guard's queues.
+pub(super) const GUARD_PRIORITY: i32 = 100;
 
 /// The queues and exchanges around a work queue. Give it the settings that the guard has.
 #[derive(Clone, Debug)]
-pub struct Layout(Topology);
+pub struct Layout(pub(super) Topology, pub(super) AuditStorage);
 
-/// A RabbitMQ policy for quorum queues.
+/// A RabbitMQ policy.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Policy {
@@ -24,10 +27,14 @@ pub struct Policy {
     pub purpose: &'static str,
     /// The queues that it matches.
     pub pattern: String,
+    /// The type of those queues: `quorum_queues` or `classic_queues`.
+    pub apply_to: &'static str,
     /// A queue obeys only the matching policy with the highest priority.
     pub priority: i32,
     /// What it sets.
     pub definition: Value,
+    /// The policy that it takes the place of, if that is known.
+    pub displaces: Option<String>,
 }
 
 /// The least permissions for one kind of user, on a broker that is provisioned by hand.
@@ -42,40 +49,10 @@ pub struct Role {
     pub read: String,
 }
 
-/// How one queue or exchange is doing.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Finding {
-    /// `queue` or `exchange`.
-    pub kind: &'static str,
-    /// Its name.
-    pub name: String,
-    /// The verdict.
-    pub health: Health,
-    /// A queue's messages that no consumer holds.
-    pub ready: Option<u32>,
-    /// A queue's consumers.
-    pub consumers: Option<u32>,
-    /// What is wrong, or could not be checked.
-    pub note: Option<&'static str>,
-}
-
-/// A verdict, from best to worst. As a number it is the exit code that monitors expect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Health {
-    /// All is well.
-    Ok,
-    /// Someone should look.
-    Warning,
-    /// The guard cannot work.
-    Critical,
-}
-
 impl Layout {
     /// The layout of a guard with default settings.
     pub fn new(queue: &str) -> Self {
-        Self(Topology::new(queue)).retry(&RetryPolicy::default())
+        Self(Topology::new(queue), AuditStorage::default()).retry(&RetryPolicy::default())
     }
 
     /// Has a queue for each of this policy's delays.
@@ -102,6 +79,12 @@ impl Layout {
         self
     }
 
+    /// Keeps the audit trail in this type of queue.
+    pub fn audit_in(mut self, storage: AuditStorage) -> Self {
+        self.1 = storage;
+        self
+    }
+
     /// The name of the guard's DLQ.
     pub fn dlq(&self) -> String {
         self.0.queue_of(Destination::DeadLetters)
@@ -117,7 +100,7 @@ impl Layout {
         let mut objects = [vec![self.0.work_queue()], self.0.objects()].concat();
         if self.has_dlq() {
             objects.extend(topology::inlet_objects(&self.dlq()));
-            objects.extend(topology::audit_objects(&self.dlq()));
+            objects.extend(self.1.objects(&self.dlq()));
         }
         let mut lists = BTreeMap::<_, Vec<_>>::new();
         for object in objects {
@@ -148,37 +131,38 @@ impl Layout {
         Ok(json!(lists))
     }
 
-    /// The backstop for a work queue that exists already, and a shield for the guard's own queues.
+    /// The backstop for a work queue that exists already, and the policies that keep broader ones off the guard's own
+    /// queues. These also give queues of format 1 what format 2 has as arguments.
     pub fn policies(&self) -> Vec<Policy> {
-        let arguments = match self.0.work_queue() {
-            Object::Queue { arguments, .. } => arguments,
-            _ => Default::default(),
+        let policy = |suffix: &str, purpose, priority, queues: Vec<String>, to| Policy {
+            name: format!("{}-{suffix}", self.0.prefix),
+            purpose,
+            pattern: pattern(queues),
+            apply_to: "quorum_queues",
+            priority,
+            definition: self.policy_keys(to).into(),
+            displaces: None,
         };
-        let settings = arguments.into_iter().filter_map(|(name, value)| {
-            let key = name.as_str().strip_prefix("x-")?;
-            (!matches!(key, "queue-type" | "single-active-consumer")).then(|| (key.to_owned(), record::encode(value)))
-        });
-        let queues = self.0.objects().into_iter().filter_map(|object| match object {
-            Object::Queue { name, .. } => Some(name),
-            _ => None,
-        });
+        let delays = self.0.delays.iter().map(|delay| self.0.queue_of(Destination::Delay(*delay)));
+        // The DLQ must not have the DLX, which would lead back to it.
+        let kept = [self.dlq(), topology::audit(&self.dlq())].into_iter().chain(delays).collect();
+        let waiting = [Destination::Suspects, Destination::Parked].map(|to| self.0.queue_of(to)).into();
+        let backstop = "The backstop for an existing work queue. If another policy matches it, add these keys there.";
+        let shield = "Keeps broader policies, with their limits and TTLs, off the DLQ and the delay queues.";
+        let expiry =
+            "The same for suspects and parked messages. If an operator policy expires them, they reach the DLQ.";
         vec![
-            Policy {
-                name: format!("{}-backstop", self.0.prefix),
-                purpose: "The backstop for an existing work queue. If another policy matches it, add these keys there.",
-                pattern: pattern([self.0.queue.clone()]),
-                // It must not displace a policy that the queue has.
-                priority: -1,
-                definition: settings.collect::<Map<_, _>>().into(),
-            },
-            Policy {
-                name: format!("{}-guard", self.0.prefix),
-                purpose: "Keeps broader policies, with their limits and TTLs, off the guard's queues.",
-                pattern: pattern(queues),
-                priority: 100,
-                definition: json!({ "delivery-limit": i32::MAX }),
-            },
+            // It must not displace a policy that the queue has.
+            policy("backstop", backstop, -1, vec![self.0.queue.clone()], Destination::Work),
+            policy("guard", shield, GUARD_PRIORITY, kept, Destination::LastResort),
+            policy("waiting", expiry, GUARD_PRIORITY, waiting, Destination::Suspects),
         ]
+    }
+
+    /// The arguments that the guard gives one of its queues, as the keys of a policy.
+    pub(super) fn policy_keys(&self, to: Destination) -> Map<String, Value> {
+        let objects = if to == Destination::Work { vec![self.0.work_queue()] } else { self.0.objects_for(to) };
+        objects.iter().flat_map(policy_keys).collect()
     }
 
     /// The least permissions for the guard in no-declare mode, and for those who look at and change its DLQ.
@@ -206,49 +190,18 @@ impl Layout {
         roles.truncate(if self.has_dlq() { 3 } else { 1 });
         roles
     }
+}
 
-    /// Checks that each queue and exchange exists with the guard's settings. It looks at no message.
-    ///
-    /// More than `max_dead` messages in the DLQ is a warning. AMQP shows neither bindings nor policies.
-    pub async fn check(&self, endpoint: impl Into<Endpoint>, max_dead: u32) -> Result<Vec<Finding>, Error> {
-        self.0.validate()?;
-        let broker = Dlq::connect(endpoint, &self.0.queue).await?;
-        let mut objects = [vec![self.0.work_queue()], self.0.objects()].concat();
-        let declared = 1..objects.len();
-        if let DeadLetters::Exchange { name, .. } = &self.0.dead_letters
-            && !name.is_empty()
-        {
-            objects.push(Object::Exchange { name: name.clone(), kind: Default::default() });
-        }
-        let mut findings = Vec::new();
-        for (index, object) in objects.iter().enumerate() {
-            let (kind, name, state) = match object {
-                Object::Queue { name, .. } => ("queue", name, broker.state(name).await?),
-                Object::Exchange { name, .. } => ("exchange", name, None),
-                Object::Binding { .. } => continue,
-            };
-            let exists = if kind == "queue" { state.is_some() } else { broker.has_exchange(name).await? };
-            let same = if exists && declared.contains(&index) { broker.declare(object).await? } else { Some(true) };
-            let (ready, consumers) = (state.map(|state| state.ready), state.map(|state| state.consumers));
-            let (health, note) = match same {
-                _ if !exists => (Health::Critical, Some("missing")),
-                Some(false) => (Health::Warning, Some("its settings differ from the guard's")),
-                _ if *name == self.dlq() && ready > Some(max_dead) => (Health::Warning, Some("holds dead letters")),
-                _ if index == 0 && ready > Some(0) && consumers == Some(0) => {
-                    (Health::Warning, Some("has messages and no consumer"))
-                }
-                None => (Health::Ok, Some("settings not checked: that takes configure permission")),
-                Some(true) => (Health::Ok, None),
-            };
-            findings.push(Finding { kind, name: name.clone(), health, ready, consumers, note });
-        }
-        broker.close().await;
-        Ok(findings)
-    }
+/// A queue's arguments as the keys of a policy, but for those that a policy cannot or must not set.
+pub(super) fn policy_keys(queue: &Object) -> Map<String, Value> {
+    let Object::Queue { arguments, .. } = queue else { return Map::new() };
+    let keys = arguments.into_iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-")?, value)));
+    let keys = keys.filter(|(key, _)| matches!(*key, "delivery-limit" | "overflow") || key.starts_with("dead-letter-"));
+    keys.map(|(key, value)| (key.to_owned(), record::encode(value))).collect()
 }
 
 /// A regular expression that matches these names and no other.
-fn pattern(names: impl IntoIterator<Item = String>) -> String {
+pub(super) fn pattern(names: impl IntoIterator<Item = String>) -> String {
     let escape = |c: char| [r"\.+*?()|[]{}^$".contains(c).then_some('\\'), Some(c)].into_iter().flatten();
     let names: Vec<String> = names.into_iter().map(|name| name.chars().flat_map(escape).collect()).collect();
     format!("^({})$", names.join("|"))

@@ -17,15 +17,28 @@
 
 mod audit;
 mod change;
+mod check;
+mod content;
+mod discard;
+mod edit;
 mod entry;
 mod error;
+mod file;
 mod filter;
+mod kind;
 mod layout;
+#[cfg(feature = "management")]
+mod management;
+mod names;
+mod plan;
 mod reader;
 mod record;
 mod replay;
+mod route;
+mod select;
 mod stats;
 mod text;
+mod trail;
 mod transfer;
 mod writers;
 
@@ -34,41 +47,55 @@ use std::sync::Arc;
 
 use lapin::types::is_sendable_short_string;
 use serde::Serialize;
+use tokio_util::sync::CancellationToken;
 pub use uuid::Uuid;
 
 pub use audit::Action;
-pub use change::{Outcome, Plan};
+pub use change::{Outcome, Skipped};
+pub use check::{Finding, Health, Overview, worst_first};
+pub use content::format_body;
+pub use edit::Edit;
 pub use entry::Entry;
 pub use error::Error;
 pub use filter::Filter;
-pub use layout::{Finding, Health, Layout, Policy, Role};
+pub use layout::{Layout, Policy, Role};
+#[cfg(feature = "management")]
+pub use management::{Management, Protection};
+pub use plan::Plan;
 pub use replay::{Canary, Halt, Replay};
+pub use select::{Selector, Unmatched};
 pub use stats::{Arrivals, Group, Stats};
-pub use text::{parse_time, printable};
+pub use text::{explain, format_time, parse_moment, parse_time, printable, printable_lines, without_passwords};
+pub use trail::AuditStorage;
 
 use crate::Endpoint;
 use crate::broker::{ACCESS_REFUSED, Connection, Object, PRECONDITION_FAILED, QueueState, reply_code};
-use crate::header::Headers;
-use crate::topology::{self, is_absent};
+use crate::topology::is_absent;
 use reader::Reader;
 
 /// How often the message was replayed.
 const REPLAYS: &str = "dlq-replays";
 /// The [`Action::id`] of its last replay.
 const REPLAY_ID: &str = "dlq-replay-id";
-/// How often its body was edited.
+/// How often it was edited.
 const EDITS: &str = "dlq-edits";
 
 type Progress = dyn Fn(&'static str, u64, u64) + Send + Sync;
 
-/// A dead-letter queue, and a connection to its broker.
+/// A dead-letter queue, and a connection to its broker. Clones share the connection.
+#[derive(Clone)]
 pub struct Dlq {
     connection: Arc<dyn Connection>,
     name: String,
     user: Option<String>,
     operator: String,
     risk_delivery_limit: bool,
-    progress: Box<Progress>,
+    #[cfg(feature = "management")]
+    management: Option<Management>,
+    audit_storage: AuditStorage,
+    stop: CancellationToken,
+    progress: Arc<Progress>,
+    unmatched: Arc<dyn Fn(&Unmatched) + Send + Sync>,
 }
 
 /// How much of a queue a look covered.
@@ -81,14 +108,8 @@ pub struct View {
     pub selected: u64,
     /// False if another reader may have held messages, which are then missing from the result.
     pub complete: bool,
-}
-
-/// What is known of a queue's delivery limit.
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Guards,
-    Classic,
-    Unknown,
+    /// True if the messages were not back in the queue after the look. See [`Error::Vanished`].
+    pub vanished: bool,
 }
 
 impl Dlq {
@@ -102,7 +123,12 @@ impl Dlq {
             user: endpoint.user(),
             operator: gethostname::gethostname().to_string_lossy().into(),
             risk_delivery_limit: false,
-            progress: Box::new(|_, _, _| {}),
+            #[cfg(feature = "management")]
+            management: None,
+            audit_storage: AuditStorage::default(),
+            stop: CancellationToken::new(),
+            progress: Arc::new(|_, _, _| {}),
+            unmatched: Arc::new(|_| {}),
         })
     }
 
@@ -112,7 +138,8 @@ impl Dlq {
         self
     }
 
-    /// Allows looking at a queue that may have a delivery limit. See [`Error::UnknownLimit`].
+    /// Allows looking at a queue that may have a delivery limit, or has a consumer. See [`Error::UnknownLimit`] and
+    /// [`Error::Consumed`].
     pub fn risk_delivery_limit(mut self, risk: bool) -> Self {
         self.risk_delivery_limit = risk;
         self
@@ -120,8 +147,38 @@ impl Dlq {
 
     /// Calls `progress` now and then with the work at hand, how much of it is done, and how much there is.
     pub fn on_progress(mut self, progress: impl Fn(&'static str, u64, u64) + Send + Sync + 'static) -> Self {
-        self.progress = Box::new(progress);
+        self.progress = Arc::new(progress);
         self
+    }
+
+    /// Calls `unmatched` when a filter has selected nothing, with each of its values that no message has.
+    pub fn on_unmatched(mut self, unmatched: impl Fn(&Unmatched) + Send + Sync + 'static) -> Self {
+        self.unmatched = Arc::new(unmatched);
+        self
+    }
+
+    /// Asks the management API, before each look, for the queue's type, limits and bindings.
+    #[cfg(feature = "management")]
+    pub fn management(mut self, management: Management) -> Self {
+        self.management = Some(management);
+        self
+    }
+
+    /// Sets what the audit trail is declared as, if it is missing.
+    pub fn audit_in(mut self, storage: AuditStorage) -> Self {
+        self.audit_storage = storage;
+        self
+    }
+
+    /// Ends a change early, with [`Halt::Stopped`], once `stop` is cancelled. The queue keeps its order.
+    pub fn stop_on(mut self, stop: CancellationToken) -> Self {
+        self.stop = stop;
+        self
+    }
+
+    /// The name of the queue.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// Calls `visit` with each selected message, in the order of the queue, and leaves the queue as it was.
@@ -134,15 +191,20 @@ impl Dlq {
     /// Groups the selected messages.
     pub async fn stats(&self, filter: &Filter) -> Result<Stats, Error> {
         let mut stats = Stats::default();
-        stats.view = self.browse(filter, |entry| stats.add(entry)).await?;
+        stats.view = self.browse(filter, |entry| stats.add(&entry)).await?;
         Ok(stats)
     }
 
     /// The message with this id.
     pub async fn find(&self, id: Uuid) -> Result<Entry, Error> {
+        self.first(&Filter::id(id)).await?.ok_or(Error::NoMessage(id))
+    }
+
+    /// The first message that the filter selects.
+    pub async fn first(&self, filter: &Filter) -> Result<Option<Entry>, Error> {
         let mut found = None;
-        self.browse(&Filter { limit: Some(1), ..Filter::id(id) }, |entry| found = Some(entry)).await?;
-        found.ok_or(Error::NoMessage(id))
+        self.browse(&Filter { limit: Some(1), ..filter.clone() }, |entry| found = Some(entry)).await?;
+        Ok(found)
     }
 
     /// How many messages wait in a queue of this broker. It does not look at them.
@@ -163,45 +225,20 @@ impl Dlq {
         mut weigh: impl FnMut(u32),
     ) -> Result<View, Error> {
         let kind = self.permit_look(queue).await?;
-        let mut reader = Reader::open(self, queue, None, Vec::new()).await?;
-        reader.overlap = kind == Kind::Guards;
+        let mut reader = Reader::open(self, (queue, kind), None, Vec::new()).await?;
+        let mut selector = Selector::new(filter);
         while reader.advance().await? {
             while let Some((_held, entry)) = reader.next().await? {
                 weigh(entry.weight());
-                if filter.takes(&entry, reader.view.selected) {
+                if selector.takes(&entry) {
                     reader.view.selected += 1;
                     visit(entry);
                 }
             }
         }
-        reader.close().await
-    }
-
-    async fn permit_look(&self, queue: &str) -> Result<Kind, Error> {
-        // A user who may not ask for that exchange can still look at another library's DLQ.
-        let guarded =
-            async || self.has_exchange(&topology::Topology::new(queue).guard_exchange()).await.unwrap_or(false);
-        match self.kind(queue).await? {
-            Kind::Classic | Kind::Unknown if !self.risk_delivery_limit && guarded().await => {
-                Err(Error::WorkQueue(queue.into()))
-            }
-            Kind::Unknown if !self.risk_delivery_limit => Err(Error::UnknownLimit(queue.into())),
-            kind => Ok(kind),
-        }
-    }
-
-    /// AMQP cannot ask for a queue's arguments, but declaring it again succeeds only with the same ones.
-    async fn kind(&self, queue: &str) -> Result<Kind, Error> {
-        self.depth(queue).await?;
-        let arguments = Headers::default().set_text("x-queue-type", "classic").take();
-        let classic = Object::Queue { name: queue.into(), arguments };
-        Ok(match self.declare(&topology::dlq(queue)).await? {
-            Some(true) => Kind::Guards,
-            Some(false) if self.declare(&classic).await? == Some(true) => Kind::Classic,
-            // A user who may not declare goes by the exchange that only the guard's DLQs have.
-            None if self.has_exchange(&topology::inlet(queue)).await? => Kind::Guards,
-            _ => Kind::Unknown,
-        })
+        let view = reader.close().await?;
+        selector.finish()?.iter().for_each(&*self.unmatched);
+        Ok(view)
     }
 
     /// Whether the object now exists with these settings, or `None` if the user may not declare it.

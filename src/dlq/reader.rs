@@ -12,6 +12,7 @@ use futures_util::{StreamExt, stream};
 use lapin::types::FieldTable;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::kind::Kind;
 use super::{Dlq, Entry, Error, View};
 use crate::broker::acks::AckWindow;
 use crate::broker::{Channel, Deliveries, QueueState, Receipt};
@@ -34,7 +35,7 @@ pub(super) struct Reader<'a> {
     /// The window after the current one, which the broker fills meanwhile.
     spare: Option<Window>,
     /// Whether to keep a spare. A classic queue would deal its messages to both consumers in turn.
-    pub overlap: bool,
+    overlap: bool,
     /// No message past `total` may be touched, as it might be on its last delivery.
     limited: bool,
     total: u64,
@@ -72,23 +73,20 @@ impl Entry {
 
 impl<'a> Reader<'a> {
     /// Prepares to read `queue`, or its first `limit` messages.
-    pub async fn open(dlq: &'a Dlq, queue: &'a str, limit: Option<u64>, sizes: Vec<u32>) -> Result<Self, Error> {
+    pub async fn open(
+        dlq: &'a Dlq,
+        (queue, kind): (&'a str, Kind),
+        limit: Option<u64>,
+        sizes: Vec<u32>,
+    ) -> Result<Self, Error> {
         let control = dlq.connection.channel().await?;
-        let mut state = poll(&*control, queue, COURTESY, |state| state.consumers == 0).await?;
-        // A quorum queue that is slow to answer is reported as empty. A get waits for it.
-        if state.ready == 0 && state.consumers == 0 {
-            let probe = dlq.connection.channel().await?;
-            let found = matches!(probe.get(queue).await, Ok(Some(_)));
-            probe.close().await;
-            if found {
-                state = poll(&*control, queue, COURTESY * 2, |state| state.ready > 0 && state.consumers == 0).await?;
-            }
-        }
+        let state = measure(dlq, &*control, queue).await?;
+        let overlap = kind == Kind::Guards && limit.is_none();
         let unread = u64::from(state.ready).min(limit.unwrap_or(u64::MAX));
-        let view = View { seen: 0, selected: 0, complete: state.consumers == 0 };
+        let view = View { complete: state.consumers == 0, ..View::default() };
         dlq.report("reading", 0, unread);
         let (windows, ahead, limited, total) = (Vec::new(), sizes.into_iter(), limit.is_some(), unread);
-        Ok(Self { dlq, queue, control, windows, spare: None, overlap: false, limited, total, unread, ahead, view })
+        Ok(Self { dlq, queue, control, windows, spare: None, overlap, limited, total, unread, ahead, view })
     }
 
     /// Moves on to the next window, unless the queue has been read.
@@ -179,7 +177,7 @@ impl<'a> Reader<'a> {
 
     /// Puts back what was not removed, and waits until the next reader would see it.
     pub async fn close(mut self) -> Result<View, Error> {
-        if !self.limited && self.windows.last().is_some_and(|window| window.acked > 0) {
+        if !self.limited && self.windows.iter().any(|window| window.acked > 0) {
             // A channel keeps acks back while a quorum queue is busy, and would drop them on closing. A get returns
             // only when the queue has caught up. It may take a new arrival, which must go back last.
             let mut tail = Window::new(self.dlq.connection.channel().await?, stream::empty().boxed(), 0);
@@ -188,7 +186,8 @@ impl<'a> Reader<'a> {
         }
         let mut state = self.control.inspect(self.queue).await?;
         self.view.complete &= state.consumers <= consumers(&self.windows);
-        let mut patient = true;
+        let (mut patient, before) = (true, state.ready);
+        let returned = self.windows.iter().any(|window| window.received > window.acked);
         for window in self.windows {
             window.channel.close().await;
             let back = u64::from(state.ready) + window.received - window.acked;
@@ -199,9 +198,34 @@ impl<'a> Reader<'a> {
                 patient = done(&state);
             }
         }
+        if returned && self.view.complete {
+            // Another reader that was waiting may have taken them at once.
+            let back = |now: &QueueState| now.ready > before || now.consumers > 0;
+            self.view.vanished = !back(&state) && !back(&poll(&*self.control, self.queue, COURTESY, back).await?);
+        }
         self.control.close().await;
         Ok(self.view)
     }
+}
+
+/// The state of a queue, once other readers have finished or have had their time.
+pub(super) async fn wait_for_other_readers(channel: &dyn Channel, queue: &str) -> Result<QueueState, Error> {
+    poll(channel, queue, COURTESY, |state| state.consumers == 0).await
+}
+
+/// The same, with a depth that can be trusted.
+pub(super) async fn measure(dlq: &Dlq, channel: &dyn Channel, queue: &str) -> Result<QueueState, Error> {
+    let state = wait_for_other_readers(channel, queue).await?;
+    // A quorum queue that is slow to answer is reported as empty. A get waits for it.
+    if state.ready == 0 && state.consumers == 0 {
+        let probe = dlq.connection.channel().await?;
+        let found = matches!(probe.get(queue).await, Ok(Some(_)));
+        probe.close().await;
+        if found {
+            return poll(channel, queue, COURTESY * 2, |state| state.ready > 0 && state.consumers == 0).await;
+        }
+    }
+    Ok(state)
 }
 
 /// The most consumers that the broker counts for these windows. A cancelled one may count while it holds messages.

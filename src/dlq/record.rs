@@ -85,7 +85,7 @@ impl From<&Entry> for Record {
     }
 }
 
-fn lasting_headers(properties: &BasicProperties) -> Map<String, Value> {
+pub(super) fn lasting_headers(properties: &BasicProperties) -> Map<String, Value> {
     let lasting = properties.headers().iter().flatten().filter(|(name, _)| !VOLATILE.contains(&name.as_str()));
     lasting.map(|(name, value)| (name.to_string(), encode(value))).collect()
 }
@@ -99,23 +99,98 @@ pub(super) fn fingerprint(envelope: &Envelope) -> Uuid {
     Uuid::new_v5(&Uuid::new_v5(&Uuid::nil(), &head.expect("all keys are text")), &envelope.body)
 }
 
-/// Reads one line, or says what is wrong with it.
-pub(super) fn parse(line: &str) -> Result<Entry, String> {
-    if !line.starts_with('{') {
-        return Err("expected one JSON object on each line, as `export` writes them".into());
+/// The id in a line of an export, which comes first.
+pub(super) fn id_of(line: &str) -> Option<&str> {
+    line.strip_prefix(r#"{"id":""#)?.split('"').next()
+}
+
+/// A message as the management API's "get messages" returns it.
+#[derive(Deserialize)]
+struct Fetched {
+    #[serde(default)]
+    exchange: ShortString,
+    #[serde(default)]
+    routing_key: ShortString,
+    #[serde(default)]
+    properties: Value,
+    payload: String,
+    payload_encoding: String,
+    payload_bytes: Option<usize>,
+}
+
+impl Fetched {
+    fn into_record(self) -> Result<Record, String> {
+        // The API writes an empty table as an empty array.
+        let table = |value: Value| match value {
+            Value::Object(table) => Ok(table),
+            _ if value.is_null() || value == json!([]) => Ok(Map::new()),
+            _ => Err("properties: expected an object"),
+        };
+        let mut properties = table(self.properties)?;
+        let headers = table(properties.remove("headers").unwrap_or_default())?;
+        let (body, body_base64) = match self.payload_encoding.as_str() {
+            "string" => (Some(self.payload), None),
+            // Older brokers break it into lines.
+            "base64" => (None, Some(self.payload.replace(['\r', '\n'], ""))),
+            other => return Err(format!("payload_encoding: expected `string` or `base64`, not {other:?}")),
+        };
+        Ok(Record {
+            id: None,
+            exchange: self.exchange,
+            routing_key: self.routing_key,
+            properties: serde_path_to_error::deserialize(Value::Object(properties))
+                .map_err(|error| format!("properties.{error}"))?,
+            headers: headers.into_iter().map(|(name, value)| (name, Self::header(value))).collect(),
+            body,
+            body_base64,
+        })
     }
-    let at_column = |error: &serde_json::Error| error.to_string().replace(" at line 1 column ", " at column ");
-    let mut json = serde_json::Deserializer::from_str(line);
-    let record: Record = serde_path_to_error::deserialize(&mut json).map_err(|error| match error.inner() {
-        inner if inner.is_data() => format!("{}: {}", error.path(), at_column(inner)),
-        inner => format!("not one whole JSON object: {}", at_column(inner)),
-    })?;
-    json.end().map_err(|error| at_column(&error))?;
+
+    /// A header's value as an export writes it.
+    fn header(value: Value) -> Value {
+        match value {
+            Value::String(text) => match text.strip_prefix("Not UTF-8, base64 is: ") {
+                Some(encoded) => json!({ "$string": encoded }),
+                None => text.into(),
+            },
+            Value::Array(values) => values.into_iter().map(Self::header).collect(),
+            Value::Object(table) => {
+                escape(table.into_iter().map(|(name, value)| (name, Self::header(value))).collect())
+            }
+            other => other,
+        }
+    }
+}
+
+/// The error, with its place counted within the message.
+pub(super) fn locate(error: &serde_json::Error) -> String {
+    error.to_string().replace(" at line 1 column ", " at column ").replace(" at line ", " at its line ")
+}
+
+fn read<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    let read = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json));
+    read.map_err(|error| format!("{}: {}", error.path(), locate(error.inner())))
+}
+
+/// Reads one JSON object, or says what is wrong with it.
+pub(super) fn parse(json: &str) -> Result<Entry, String> {
+    let (record, size) = match read::<Record>(json) {
+        Err(_) if json.contains(r#""payload_encoding""#) => {
+            let fetched = read::<Fetched>(json)?;
+            let size = fetched.payload_bytes;
+            (fetched.into_record()?, size)
+        }
+        record => (record?, None),
+    };
     let body = match (record.body, record.body_base64) {
         (Some(text), None) => text.into_bytes(),
         (None, Some(encoded)) => BASE64_STANDARD.decode(encoded).map_err(|error| format!("body_base64: {error}"))?,
         _ => return Err("expected either `body` or `body_base64`".into()),
     };
+    if let Some(size) = size.filter(|size| *size != body.len()) {
+        let advice = "get the message again without `truncate`, or correct `payload_bytes` if you edited it";
+        return Err(format!("the payload has {} of its {size} bytes; {advice}", body.len()));
+    }
     let headers = decode_table(record.headers, 1).map_err(|problem| format!("headers.{problem}"))?;
     let stamped = headers.text(header::ID).and_then(|id| id.parse::<Uuid>().ok());
     let properties = record.properties.write(BasicProperties::default().with_headers(headers));
@@ -153,10 +228,26 @@ pub(super) fn encode(value: &AMQPValue) -> Value {
         AMQPValue::DecimalValue(decimal) => json!({ "$decimal": decimal }),
         AMQPValue::FieldArray(values) => values.into_iter().map(encode).collect(),
         AMQPValue::FieldTable(table) => {
-            let table: Map<_, _> = table.into_iter().map(|(name, value)| (name.to_string(), encode(value))).collect();
-            // Pairs, so that the table's own key is not taken for a type.
-            if is_typed(&table) { json!({ "$table": table.into_iter().next() }) } else { table.into() }
+            escape(table.into_iter().map(|(name, value)| (name.to_string(), encode(value))).collect())
         }
+    }
+}
+
+/// Writes a table as a pair if its own key would be taken for a type.
+fn escape(table: Map<String, Value>) -> Value {
+    if is_typed(&table) { json!({ "$table": table.into_iter().next() }) } else { table.into() }
+}
+
+/// `text` as a value of the type that `old` has, if that is a number, a boolean or bytes, and `text` fits it.
+pub(super) fn retype(old: &AMQPValue, text: &str) -> Option<AMQPValue> {
+    let new = text.parse::<Value>().ok();
+    match (old, encode(old)) {
+        (AMQPValue::ByteArray(_), _) => Some(AMQPValue::ByteArray(text.as_bytes().into())),
+        (AMQPValue::Boolean(_), _) => Some(new?.as_bool()?.into()),
+        (AMQPValue::LongLongInt(_), _) => Some(new?.as_i64()?.into()),
+        (AMQPValue::FieldTable(_) | AMQPValue::LongString(_), _) => None,
+        (_, Value::Object(typed)) => decode_typed(typed.keys().next()?, new.filter(Value::is_number)?, 1).ok(),
+        _ => None,
     }
 }
 

@@ -1,6 +1,5 @@
 //! Sends messages back to the queues that they failed in.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -8,13 +7,13 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::change::{Change, Origin, Route, origin};
-use super::{Dlq, Entry, Error, Filter, Outcome, Plan, REPLAY_ID};
+use super::change::{Change, Fate, Work};
+use super::kind::Kind;
+use super::route::{Origin, Route, Routes, origin};
+use super::trail::Trail;
+use super::{Dlq, Entry, Error, Filter, Outcome, Plan, REPLAY_ID, names};
 use crate::RetryPolicy;
 use crate::topology::{Destination, Topology};
-
-/// A slow replay lets go of the queue this often, long before the broker's `consumer_timeout`.
-const LONGEST_PASS_SECONDS: u64 = 120;
 
 /// How to replay. The default is all at once, each message to the queue that it failed in.
 #[derive(Clone, Debug, Default)]
@@ -36,7 +35,7 @@ pub struct Canary {
     pub watch: Duration,
 }
 
-/// Why a replay did not go on after its canary.
+/// Why a change ended early: mostly, why a replay did not go on after its canary.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -49,6 +48,8 @@ pub enum Halt {
     Retrying(String),
     /// Another reader of the DLQ may hold some that came back.
     Hidden,
+    /// It was told to stop. See [`Dlq::stop_on`].
+    Stopped,
 }
 
 impl fmt::Display for Halt {
@@ -58,7 +59,63 @@ impl fmt::Display for Halt {
             Self::NotTaken(queue) => write!(f, "the canaries may still wait in {queue:?}; is its consumer running?"),
             Self::Retrying(queue) => write!(f, "{queue:?} grew, so the canaries may have failed and await a retry"),
             Self::Hidden => write!(f, "another reader of the DLQ may hold canaries that came back"),
+            Self::Stopped => write!(f, "it was stopped"),
         }
+    }
+}
+
+struct Replaying<'a> {
+    dlq: &'a Dlq,
+    to: Option<&'a String>,
+    routes: Routes,
+}
+
+impl Replaying<'_> {
+    /// The route for messages of this origin, or why they have none.
+    async fn route(&mut self, origin: &Origin, parked: bool) -> Result<Result<&Route, String>, Error> {
+        let elsewhere = self.to.filter(|to| Some(*to) != origin.0.as_ref()).map(|to| (Some(to.clone()), None));
+        if elsewhere.is_some() && parked && self.routes.to(self.dlq, origin).await?.is_some() {
+            return Ok(Err("are from an ordered queue that waits for them, and can go to no other".into()));
+        }
+        let target = elsewhere.as_ref().unwrap_or(origin);
+        Ok(match (self.routes.to(self.dlq, target).await?, &target.0) {
+            (_, None) => Err("do not name the queue that they failed in".into()),
+            (None, Some(queue)) => Err(format!("would go to {queue:?}, which does not exist")),
+            (_, Some(queue)) if *queue == self.dlq.name => Err("would go to the DLQ itself".into()),
+            (Some(route), _) => Ok(route),
+        })
+    }
+
+    /// The routes of all that is planned.
+    async fn check(&mut self, plan: &Plan) -> Result<Vec<Route>, Error> {
+        if let Some(queue) = self.to {
+            self.dlq.refuse_waiting(queue).await?;
+            if let Err(problem) = self.route(&(None, None), false).await? {
+                return Err(Error::NoRoute(format!("the messages {problem}")));
+            }
+        }
+        let mut routes = Vec::new();
+        for (origin, count) in &plan.origins {
+            let route = self.route(origin, plan.parked.contains_key(origin)).await?;
+            routes.push(route.map_err(|problem| Error::NoRoute(format!("{count} of the messages {problem}")))?.clone());
+        }
+        Ok(routes)
+    }
+}
+
+impl Work for Replaying<'_> {
+    async fn decide(&mut self, entry: &Entry, trail: &mut Trail) -> Result<Fate, Error> {
+        if entry.is_note() {
+            return Ok(Fate::RemoveNote);
+        }
+        let frame_max = self.dlq.connection.frame_max();
+        Ok(match self.route(&origin(entry), entry.parked_key.is_some()).await? {
+            Ok(route) => {
+                let signed = trail.may_sign(entry).await?;
+                Fate::Move(route.carry(entry, entry.replayed(frame_max, signed, route.queue(), &trail.id.to_string())))
+            }
+            Err(problem) => Fate::Failed(format!("it is one of those that {problem}")),
+        })
     }
 }
 
@@ -67,79 +124,45 @@ impl Dlq {
     ///
     /// If this is cut short nothing is lost, but up to 1,024 messages may be both sent and still here.
     pub async fn replay(&self, mut plan: Plan, replay: &Replay, why: &str) -> Result<Outcome, Error> {
-        if plan.stats.view.selected == 0 {
+        if replay.rate.is_some() || replay.canary.is_some() {
+            plan = self.with_ids(plan).await?;
+        }
+        let total = plan.stats.view.selected;
+        if total == 0 {
             return Ok(Outcome::default());
         }
-        self.permit_look(&self.name).await?;
-        let routes = self.routes(&plan, replay).await?;
+        let kind = self.permit_look(&self.name).await?;
+        let mut work = Replaying { dlq: self, to: replay.to.as_ref(), routes: Routes::default() };
+        let routes = work.check(&plan).await?;
         let to = replay.to.as_ref().map(|queue| format!(" to={queue:?}")).unwrap_or_default();
-        let trail = self.begin("replay", &(plan.filter.describe() + &to), why, Default::default()).await?;
+        let trail = self.begin("replay", &(plan.filter.describe() + &to), why).await?;
         let id = trail.id.to_string();
-        let mut change = Change::new(self, trail, &mut plan);
+        let mut change = Change::new(self, (&self.name, kind), plan, trail);
         change.rate = replay.rate;
-        let frame_max = self.connection.frame_max();
-        let copy = |entry: &Entry| {
-            let route = &routes[&origin(entry)];
-            let queue = route.key.as_ref().map_or("", |queue| queue.as_str());
-            Some(route.carry(entry, entry.replayed(frame_max, queue, &id)))
-        };
-        let mut select = |entry: &Entry| routes.contains_key(&origin(entry)) && plan.take(entry);
-        let per_pass = replay.rate.map_or(u64::MAX, |rate| u64::from(rate.get()) * LONGEST_PASS_SECONDS);
-        let mut send_up_to = async |change: &mut Change<'_>, goal: u64| {
-            while change.changed < goal {
-                let quota = per_pass.min(goal - change.changed);
-                if change.pass(quota, &mut select, &copy).await? < quota {
-                    break;
+        let send = async {
+            if let Some(canary) = replay.canary.filter(|canary| u64::from(canary.count.get()) < total) {
+                let waiting = self.waiting(&routes).await?;
+                change.run(&mut work, canary.count.get().into()).await?;
+                if let Some(halt) = self.watch(&id, canary.watch, kind, &routes, waiting).await? {
+                    return Ok(Some(halt));
                 }
             }
-            Ok::<_, Error>(())
+            change.run(&mut work, u64::MAX).await.map(|()| None)
         };
-
-        let total = change.total;
-        if let Some(canary) = replay.canary.filter(|canary| u64::from(canary.count.get()) < total) {
-            let waiting = self.waiting(routes.values()).await?;
-            send_up_to(&mut change, canary.count.get().into()).await?;
-            let halt = self.watch(&id, canary.watch, &routes, waiting).await;
-            if let Some(halt) = halt.map_err(|error| error.after(change.changed))? {
-                return Ok(change.outcome(Some(halt)));
-            }
-        }
-        send_up_to(&mut change, total).await?;
-        Ok(change.outcome(None))
+        let result = send.await;
+        change.end(result).await
     }
 
     /// Checks, with no change, that each planned message has a queue to go to. [`replay`](Self::replay) does so too.
     pub async fn check_routes(&self, plan: &Plan, replay: &Replay) -> Result<(), Error> {
-        self.routes(plan, replay).await.map(drop)
-    }
-
-    async fn routes(&self, plan: &Plan, replay: &Replay) -> Result<HashMap<Origin, Route>, Error> {
-        let mut routes = HashMap::new();
-        for (origin, count) in &plan.origins {
-            let redirected = replay.to.is_some() && replay.to != origin.0;
-            let target = if redirected { (replay.to.clone(), None) } else { origin.clone() };
-            let problem = match (self.route_to(&target).await?, &target.0) {
-                (_, None) => "do not name the queue that they failed in".into(),
-                (None, Some(queue)) => format!("would go to {queue:?}, which does not exist"),
-                (_, Some(queue)) if *queue == self.name => "would go to the DLQ itself".into(),
-                _ if redirected && plan.parked.contains(origin) && self.route_to(origin).await?.is_some() => {
-                    "are from an ordered queue that waits for them, and can go to no other".into()
-                }
-                (Some(route), _) => {
-                    routes.insert(origin.clone(), route);
-                    continue;
-                }
-            };
-            return Err(Error::NoRoute(format!("{count} of the messages {problem}")));
-        }
-        Ok(routes)
+        Replaying { dlq: self, to: replay.to.as_ref(), routes: Routes::default() }.check(plan).await.map(drop)
     }
 
     /// The depth of each delay queue behind these routes.
-    async fn waiting(&self, routes: impl Iterator<Item = &Route>) -> Result<Vec<(String, u32)>, Error> {
+    async fn waiting(&self, routes: &[Route]) -> Result<Vec<(String, u32)>, Error> {
         let mut depths = Vec::new();
         for route in routes {
-            let Some(prefix) = route.exchange.as_str().strip_suffix(".guard") else { continue };
+            let Some(prefix) = names::prefix_of_exchange(route.exchange.as_str()) else { continue };
             for delay in RetryPolicy::default().queues() {
                 let queue = Topology::new(prefix).queue_of(Destination::Delay(delay));
                 if let Ok(Some(state)) = self.state(&queue).await {
@@ -155,16 +178,22 @@ impl Dlq {
         &self,
         replay: &str,
         time: Duration,
-        routes: &HashMap<Origin, Route>,
+        kind: Kind,
+        routes: &[Route],
         waiting: Vec<(String, u32)>,
     ) -> Result<Option<Halt>, Error> {
         let ours = Filter { headers: vec![(REPLAY_ID.into(), Some(replay.into()))], ..Filter::default() };
-        let mut backlogs: Vec<_> = routes.values().filter_map(|route| Some(route.key.as_ref()?.as_str())).collect();
+        let mut backlogs: Vec<_> = routes.iter().map(Route::queue).collect();
         // Where a look may cost a delivery, there is only the one at the end.
-        let harmless = self.kind(&self.name).await? != super::Kind::Unknown;
+        let harmless = kind != Kind::Unknown;
+        // That no canary is in the DLQ is no mistake in a filter.
+        let dlq = self.clone().on_unmatched(|_| {});
         let (start, mut seen) = (Instant::now(), None);
         loop {
             sleep(time.saturating_sub(start.elapsed()).min(Duration::from_millis(500))).await;
+            if self.stop.is_cancelled() {
+                return Ok(Some(Halt::Stopped));
+            }
             let over = start.elapsed() >= time;
             self.report("watching", start.elapsed().as_secs(), time.as_secs());
             let mut halt = None;
@@ -180,7 +209,7 @@ impl Dlq {
                 }
             }
             if over || (harmless && seen != Some(self.depth(&self.name).await?)) {
-                let view = self.browse(&ours, drop).await?;
+                let view = dlq.browse(&ours, drop).await?;
                 if view.selected > 0 {
                     return Ok(Some(Halt::CameBack(view.selected)));
                 }

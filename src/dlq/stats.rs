@@ -50,11 +50,12 @@ pub struct Arrivals {
 }
 
 impl Stats {
-    pub(super) fn add(&mut self, entry: Entry) {
-        let Entry { class, cause, consumer_version, failed_at, reason, .. } = entry;
-        let group = self.groups.entry([class, cause, consumer_version]).or_insert_with_key(|key| {
+    pub(super) fn add(&mut self, entry: &Entry) {
+        let Entry { class, cause, consumer_version, reason, .. } = entry;
+        let failed_at = entry.failed_at;
+        let group = self.groups.entry([class, cause, consumer_version].map(Clone::clone)).or_insert_with_key(|key| {
             let [class, cause, consumer_version] = key.clone();
-            let sample_reason = reason.map(|reason| reason.chars().take(500).collect());
+            let sample_reason = reason.as_ref().map(|reason| reason.chars().take(500).collect());
             Group { class, cause, consumer_version, sample_reason, ..Group::default() }
         });
         group.count += 1;

@@ -1,7 +1,7 @@
 //! Text from and for people.
 
 use std::borrow::Cow;
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 /// Writes each character that a terminal would act on as `\u001b` and the like. Compact JSON keeps its meaning.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -15,6 +15,46 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         if acts(c) { escaped.push_str(&format!("\\u{:04x}", u32::from(c))) } else { escaped.push(c) }
     }
     escaped.into()
+}
+
+/// Like [`printable`], but keeps the line breaks.
+pub fn printable_lines(text: &str) -> String {
+    text.lines().map(printable).collect::<Vec<_>>().join("\n")
+}
+
+/// Hides the user and password of each URL.
+pub fn without_passwords(text: &str) -> String {
+    let hide = |line: &str| match (line.find("://"), line.rfind('@')) {
+        (Some(scheme), Some(at)) if scheme < at => format!("{}://***{}", &line[..scheme], &line[at..]),
+        _ => line.into(),
+    };
+    text.split_inclusive('\n').map(hide).collect()
+}
+
+/// An error and its sources, on one line.
+pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for source in std::iter::successors(error.source(), |error| (*error).source()).map(ToString::to_string) {
+        if !text.contains(&source) {
+            text = format!("{text}: {source}");
+        }
+    }
+    text
+}
+
+/// The last second of the year 9999, in Unix seconds.
+pub(super) const LATEST: u64 = 253_402_300_799;
+
+/// Unix seconds as an RFC 3339 time in UTC, or `None` past the year 9999.
+pub fn format_time(seconds: u64) -> Option<String> {
+    (seconds <= LATEST)
+        .then(|| humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string())
+}
+
+/// Reads an age such as `2h`, or what [`parse_time`] reads, as Unix seconds.
+pub fn parse_moment(text: &str) -> Option<u64> {
+    let age = || humantime::parse_duration(text).ok();
+    parse_time(text).or_else(|| Some(crate::header::unix_time().saturating_sub(age()?.as_secs())))
 }
 
 /// Reads `2026-03-01`, `2026-03-01 14:30` or an RFC 3339 time as Unix seconds. With no offset it is UTC.

@@ -1,51 +1,34 @@
 //! Moves messages between a DLQ and a file, or another queue.
 
 use std::collections::HashMap;
-use std::io::{BufRead, Read, Seek, Write};
+use std::io::{BufRead, Seek, Write};
 
-use super::change::{BATCH, Change, Route};
-use super::record::{self, Record};
-use super::{Dlq, Entry, Error, Filter, Kind, Outcome, Plan, Stats, Uuid, View, printable};
-use crate::broker::Envelope;
-use crate::header::{self, Lookup};
+use super::change::{BATCH, Change, Fate, Work};
+use super::file::Messages;
+use super::kind::Kind;
+use super::route::Route;
+use super::trail::{Trail, refused};
+use super::{Dlq, Entry, Error, Filter, Halt, Outcome, Plan, Selector, Stats, Uuid, View};
+use crate::broker::{Envelope, Refusal};
 use crate::topology;
 
-/// Enough for the largest body that RabbitMQ 3.13 takes by default, in base64.
-const LONGEST_LINE: u64 = 256 << 20;
 const BATCH_BYTES: usize = 16 << 20;
 
-/// The messages of an import, one at a time.
-struct Lines<R> {
-    input: R,
-    number: u64,
+/// Copies messages into a DLQ as they are.
+struct Filing {
+    inlet: Route,
     frame_max: usize,
 }
 
-impl<R: BufRead> Lines<R> {
-    fn next(&mut self) -> Result<Option<Entry>, Error> {
-        loop {
-            self.number += 1;
-            let bad = |problem: String| Error::Line { line: self.number, problem };
-            let mut line = Vec::new();
-            match self.input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64 {
-                0 => return Ok(None),
-                LONGEST_LINE => return Err(bad("longer than 256 MiB".into())),
-                _ => {}
-            }
-            let line = str::from_utf8(&line).map_err(|error| bad(format!("not UTF-8: {error}")))?;
-            // Joined files have a byte-order mark at the start of each.
-            let line = line.trim_start_matches('\u{feff}').trim();
-            if line.is_empty() {
-                continue;
-            }
-            let entry = record::parse(line).map_err(bad)?;
-            // Headers that merely leave the broker no room are cut, as in any copy. These were never in a queue.
-            let note = |frame_max| entry.filed(frame_max, |_| {}).text(header::TRUNCATED).map(str::to_owned);
-            if line.len() > self.frame_max / 8 && note(self.frame_max + 8192) != note(0) {
-                return Err(bad(format!("the headers do not fit a frame of {} bytes", self.frame_max)));
-            }
-            return Ok(Some(entry));
-        }
+impl Filing {
+    async fn copy(&self, entry: &Entry, trail: &mut Trail) -> Result<Envelope, Error> {
+        Ok(self.inlet.carry(entry, entry.filed(self.frame_max, trail.may_sign(entry).await?, |_| {})))
+    }
+}
+
+impl Work for Filing {
+    async fn decide(&mut self, entry: &Entry, trail: &mut Trail) -> Result<Fate, Error> {
+        self.copy(entry, trail).await.map(Fate::Move)
     }
 }
 
@@ -55,8 +38,7 @@ impl Dlq {
         let mut written = Ok(());
         let write = |entry: Entry| {
             if written.is_ok() {
-                let line = serde_json::to_string(&Record::from(&entry)).expect("a record has only text keys");
-                written = writeln!(output, "{}", printable(&line));
+                written = writeln!(output, "{}", entry.to_line());
             }
         };
         let view = self.browse(filter, write).await?;
@@ -66,23 +48,25 @@ impl Dlq {
 
     /// Reads an import to its end, and tells what is selected in it, or which line is bad. It changes nothing.
     pub fn check_import(&self, filter: &Filter, input: impl BufRead) -> Result<Stats, Error> {
-        let mut lines = Lines { input, number: 0, frame_max: self.connection.frame_max() };
-        let mut stats = Stats::default();
+        let mut messages = Messages::new(input, self.connection.frame_max());
+        let (mut stats, mut selector) = (Stats::default(), Selector::new(filter));
         stats.view.complete = true;
-        while let Some(entry) = lines.next()? {
+        while let Some(entry) = messages.next()? {
             stats.view.seen += 1;
-            if filter.takes(&entry, stats.view.selected) {
+            if selector.takes(&entry) {
                 stats.view.selected += 1;
-                stats.add(entry);
+                stats.add(&entry);
             }
         }
+        selector.finish()?.iter().for_each(&*self.unmatched);
         Ok(stats)
     }
 
-    /// Adds the selected messages of an export to this queue, which is declared if it is missing.
+    /// Adds the selected messages of a file to this queue, which is declared if it is missing.
     ///
-    /// The whole input is checked before anything is published. A message whose id is in the queue already is
-    /// skipped, so an import that was cut short can be run again.
+    /// It reads an export, a JSON array of the same objects, and the management API's answer to "get messages". The
+    /// whole input is checked before anything is published. A message whose id is in the queue already is skipped, so
+    /// an import that was cut short can be run again.
     pub async fn import(&self, filter: &Filter, mut input: impl BufRead + Seek, why: &str) -> Result<Outcome, Error> {
         input.rewind()?;
         let total = self.check_import(filter, &mut input)?.view.selected;
@@ -90,47 +74,75 @@ impl Dlq {
             return Ok(Outcome::default());
         }
         input.rewind()?;
-        let inlet = self.create().await?;
+        let filing = self.create().await?;
         let mut present = HashMap::<Uuid, u32>::new();
-        self.browse(&Filter::default(), |entry| *present.entry(entry.id).or_default() += 1).await?;
-        let trail = self.begin("import", &filter.describe(), why, Default::default()).await?;
+        if !self.browse(&Filter::default(), |entry| *present.entry(entry.id).or_default() += 1).await?.complete {
+            return Err(Error::Refused(
+                "another reader holds messages, which would be imported twice; try again".into(),
+            ));
+        }
+        let mut trail = self.begin("import", &filter.describe(), why).await?;
 
-        let frame_max = self.connection.frame_max();
-        let mut lines = Lines { input, number: 0, frame_max };
-        let (mut outcome, mut selected) = (Outcome::default(), 0);
+        let (mut messages, mut selector) = (Messages::new(input, filing.frame_max), Selector::new(filter));
         let mut next_batch = || {
-            let (mut ids, mut copies, mut bytes) = (Vec::new(), Vec::<Envelope>::new(), 0);
-            while copies.len() < BATCH && bytes < BATCH_BYTES {
-                let Some(entry) = lines.next()? else { break };
-                if !filter.takes(&entry, selected) {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            while batch.len() < 2 * BATCH && bytes < BATCH_BYTES {
+                let Some(entry) = messages.next()? else { break };
+                if !selector.takes(&entry) {
                     continue;
                 }
-                selected += 1;
                 if let Some(left) = present.get_mut(&entry.id).filter(|left| **left > 0) {
                     *left -= 1;
                     continue;
                 }
                 bytes += entry.body().len();
-                ids.push(entry.id);
-                copies.push(inlet.carry(&entry, entry.filed(frame_max, |_| {})));
+                batch.push(entry);
             }
-            Ok::<_, Error>((ids, copies))
+            Ok::<_, Error>(batch)
         };
+        let mut outcome = Outcome::default();
         let import = async {
             loop {
-                let (ids, copies) = next_batch()?;
-                if ids.is_empty() {
-                    return Ok::<_, Error>(());
+                let batch = next_batch()?;
+                if batch.is_empty() || self.stop.is_cancelled() {
+                    return Ok((!batch.is_empty()).then_some(Halt::Stopped));
                 }
-                trail.note(ids.into_iter()).await?;
-                let verdicts = trail.publish(&copies).await;
-                outcome.changed += verdicts.iter().flatten().count() as u64;
+                self.add(&batch, &filing, &mut trail, &mut outcome).await?;
                 self.report("changing", outcome.changed, total);
-                verdicts.into_iter().collect::<Result<(), _>>()?;
             }
         };
-        import.await.map_err(|error| error.after(outcome.changed))?;
-        Ok(Outcome { skipped: total.saturating_sub(outcome.changed), ..outcome })
+        let result = import.await;
+        trail.end(Outcome { skipped: total.saturating_sub(outcome.changed), ..outcome }, result).await
+    }
+
+    async fn add(
+        &self,
+        batch: &[Entry],
+        filing: &Filing,
+        trail: &mut Trail,
+        outcome: &mut Outcome,
+    ) -> Result<(), Error> {
+        let mut copies = Vec::new();
+        for entry in batch {
+            copies.push(filing.copy(entry, trail).await?);
+        }
+        trail.intend(batch.iter().map(|entry| entry.id).collect(), &[]).await?;
+        let verdicts = self.connection.channel().await?.publish(&copies).await;
+        let (mut result, mut added, mut left_out) = (Ok(()), Vec::new(), Vec::new());
+        for ((entry, copy), verdict) in batch.iter().zip(&copies).zip(verdicts) {
+            match verdict {
+                Ok(_confirmed) => {
+                    added.push(entry.id);
+                    outcome.changed += 1;
+                    outcome.unsigned += u64::from(entry.loses_user_id(copy));
+                }
+                Err(refusal) => {
+                    left_out.extend(matches!(refusal, Refusal::Nacked).then_some(entry.id));
+                    result = result.and(Err(refused(refusal, copy)));
+                }
+            }
+        }
+        result.and(trail.confirm(added, left_out).await)
     }
 
     /// Moves the selected messages of the queue `source` into this one, which is declared if it is missing.
@@ -138,18 +150,15 @@ impl Dlq {
     /// With no filter, or only a limit, it reads just what it moves, so the source's delivery limit does not
     /// matter. Any other filter takes a look at the source, which must then be harmless or allowed.
     pub async fn adopt(&self, source: &str, filter: &Filter, why: &str) -> Result<Outcome, Error> {
-        let (total, blind) = (self.check_adoption(source, filter).await?.selected, filter.only_limits());
+        let total = self.check_adoption(source, filter).await?.selected;
         if total == 0 {
             return Ok(Outcome::default());
         }
-        let inlet = self.create().await?;
-        let selection = format!("from={source:?} {}", filter.describe());
-        let trail = self.begin("adopt", &selection, why, Default::default()).await?;
-        let mut change = Change::new(self, trail, &mut Plan::default());
-        (change.source, change.total, change.blind) = (source, total, blind);
-        let copy = |entry: &Entry| Some(inlet.carry(entry, entry.filed(self.connection.frame_max(), |_| {})));
-        change.pass(total, |entry| filter.takes(entry, 0), copy).await?;
-        Ok(change.outcome(None))
+        let (kind, mut filing) = (self.kind(source).await?, self.create().await?);
+        let trail = self.begin("adopt", &format!("from={source:?} {}", filter.describe()), why).await?;
+        let mut change = Change::new(self, (source, kind), Plan::unseen(filter.clone(), total), trail);
+        change.blind = filter.only_limits();
+        change.complete(&mut filing).await
     }
 
     /// Tells how many messages [`adopt`](Self::adopt) would move. It changes nothing.
@@ -157,22 +166,27 @@ impl Dlq {
         if source == self.name {
             return Err(crate::Error::Setting("a queue cannot adopt its own messages".into()).into());
         }
+        self.refuse_work_queue(&self.name).await?;
         if self.state(&self.name).await?.is_some() && self.kind(&self.name).await? != Kind::Guards {
             return Err(Error::Refused(format!("{:?} is not one of the guard's DLQs; pick another name", self.name)));
         }
-        if filter.only_limits() {
-            let state = self.state(source).await?.ok_or_else(|| Error::NoQueue(source.into()))?;
-            let selected = filter.limit.unwrap_or(u64::MAX).min(state.ready.into());
-            return Ok(View { seen: 0, selected, complete: state.consumers == 0 });
+        if !filter.only_limits() {
+            let view = self.scan(source, filter, drop, drop).await?;
+            return if view.vanished { Err(Error::Vanished(source.into())) } else { Ok(view) };
         }
-        self.scan(source, filter, drop, drop).await
+        self.permit_taking(source).await?;
+        let state = self.state(source).await?.ok_or_else(|| Error::NoQueue(source.into()))?;
+        let selected = filter.limit.unwrap_or(u64::MAX).min(state.ready.into());
+        Ok(View { selected, complete: state.consumers == 0, ..View::default() })
     }
 
-    /// Declares the queue as the guard would, if it is missing, and returns the route into it.
-    async fn create(&self) -> Result<Route, Error> {
+    /// Declares the queue as the guard would, if it is missing, and returns the way into it.
+    async fn create(&self) -> Result<Filing, Error> {
+        self.refuse_work_queue(&self.name).await?;
         if self.state(&self.name).await?.is_none() {
             self.connection.channel().await?.declare(&topology::dlq(&self.name)).await?;
         }
-        self.inlet(self.permit_look(&self.name).await?).await
+        let inlet = self.inlet(self.permit_look(&self.name).await?).await?;
+        Ok(Filing { inlet, frame_max: self.connection.frame_max() })
     }
 }

@@ -4,6 +4,7 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::parse_time;
+use super::text::LATEST;
 use crate::header::{self, Headers, Lookup};
 
 /// The header names of one library. An empty name is one that it does not write, and `/` steps into a table.
@@ -51,7 +52,8 @@ static WRITERS: [Writer; 7] = [
         reason: "NServiceBus.ExceptionInfo.Message",
         queue: "NServiceBus.FailedQ",
         time: "NServiceBus.TimeOfFailure",
-        attempts: ("NServiceBus.Retries", 1),
+        // It takes this off before it moves a message to the error queue, so the attempts are not known.
+        counters: &["NServiceBus.Retries"],
         ..NONE
     },
     Writer {
@@ -146,8 +148,12 @@ impl<'a> Report<'a> {
 
     pub fn class(&self) -> Option<&'a str> {
         let class = self.text(|writer| writer.class)?;
-        // A stack trace starts with the class, and then the message.
-        if self.writer.name == "spring" { class.split([':', '\r', '\n']).next() } else { Some(class) }
+        if self.writer.name != "spring" {
+            return Some(class);
+        }
+        // It is a stack trace. Its first line is nearly always Spring's own wrapper around the listener's exception.
+        let wrapped = class.split_once("\nCaused by: ").filter(|_| class.starts_with("org.springframework."));
+        wrapped.map_or(class, |(_, cause)| cause).split([':', '\r', '\n']).next()
     }
 
     pub fn queue(&self) -> Option<&'a str> {
@@ -162,10 +168,10 @@ impl<'a> Report<'a> {
     }
 
     pub fn time(&self) -> Option<u64> {
-        /// The year 9999. A larger number is not in seconds.
-        const LATEST: u64 = 253_402_300_799;
         let (table, name) = self.find(self.writer.time)?;
-        table.count(name).or_else(|| parse_time(table.text(name)?)).filter(|time| *time <= LATEST)
+        let per_second = if self.writer.name == "wolverine" { 1000 } else { 1 };
+        let counted = table.count(name).map(|time| time / per_second);
+        counted.or_else(|| parse_time(table.text(name)?)).filter(|time| *time <= LATEST)
     }
 
     pub fn attempts(&self) -> Option<u64> {

@@ -132,8 +132,22 @@ async fn no_fault_at_any_point_of_a_replay_loses_a_message_or_sends_one_unaudite
             let [sent, kept] = [&world.queue, &world.dlq].map(|queue| world.fake.messages(queue));
             let bodies: BTreeSet<_> = sent.iter().chain(&kept).map(|message| message.body()).collect();
             assert_eq!(bodies.len(), 6, "{fault:?} at {step}");
-            let trail = world.fake.messages(&format!("{}.audit", world.dlq));
-            assert!(sent.is_empty() || trail.len() == 4, "{fault:?} at {step}");
+            if step == 3 {
+                // The fault came too late, and would strike the reading of the trail.
+                continue;
+            }
+            // The trail claims no message that was not sent, and names each that was.
+            let action = world.open(&world.dlq).await.audit(&Filter::default()).await.unwrap().pop().unwrap();
+            let sent: Vec<_> =
+                world.entries(&world.queue).await.iter().map(|it| id(body(it).parse().unwrap())).collect();
+            let named = [&action.messages[..], &action.unconfirmed].concat();
+            if action.action == "replay" {
+                assert!(action.messages.iter().all(|id| sent.contains(id)), "{fault:?} at {step}: {action:?}");
+                assert!(sent.iter().all(|id| named.contains(id)), "{fault:?} at {step}: {action:?}");
+                assert_ne!(action.result.as_deref(), Some("done"), "{fault:?} at {step}");
+            } else {
+                assert!(sent.is_empty(), "{fault:?} at {step}");
+            }
         }
     }
 }

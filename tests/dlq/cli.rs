@@ -19,7 +19,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_poison-guard");
 fn program(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
     command.args(shell_words::split(arguments).unwrap()).env_remove("VISUAL").env_remove("EDITOR").kill_on_drop(true);
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env_remove("RABBITMQ_MANAGEMENT_URL").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 

@@ -64,9 +64,12 @@ async fn a_bad_line_is_refused_by_number_before_anything_is_published() {
     let header = |value: &str| format!(r#"{{"body":"","headers":{{"h":{value}}}}}"#);
     let cases = [
         ("not json".into(), "one JSON object"),
-        (r#"[{"body":"x"}]"#.into(), "one JSON object"),
+        (r#"[["x"]]"#.into(), "one JSON object"),
+        (r#"[{"body":"x"},"#.into(), "cut short"),
+        (r#"{"payload":"he","payload_encoding":"string","payload_bytes":5}"#.into(), "2 of its 5 bytes"),
+        (r#"{"payload":"x","payload_encoding":"hex"}"#.into(), "payload_encoding"),
         (r#"{"body":"cut sh"#.into(), "EOF"),
-        (r#"{"body":"a"}{"body":"b"}"#.into(), "trailing characters at column 13"),
+        (r#"{"body":"a"}}"#.into(), "one JSON object"),
         ("{}".into(), "either `body` or `body_base64`"),
         (r#"{"body":"a","body_base64":""}"#.into(), "either `body` or `body_base64`"),
         (r#"{"body":"a","body":"b"}"#.into(), "duplicate field"),
@@ -81,7 +84,7 @@ async fn a_bad_line_is_refused_by_number_before_anything_is_published() {
         (header(r#"{"$u128":1}"#), "unknown type"),
         (header("18446744073709551615"), "too large"),
         (header(&format!("{}{}", "[".repeat(70), "]".repeat(70))), "nested"),
-        (header(&"[".repeat(100_000)), "recursion limit"),
+        (header(&format!("{}{}", "[".repeat(100_000), "]".repeat(100_000))), "recursion limit"),
         (header(&json!("x".repeat(200_000)).to_string()), "do not fit"),
     ];
     let cases = cases.map(|(line, problem): (String, _)| (line.into_bytes(), problem));

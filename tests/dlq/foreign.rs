@@ -24,10 +24,9 @@ async fn each_library_s_failure_is_read_and_survives_adoption_and_a_replay_start
             json!({
                 "NServiceBus.ExceptionInfo.ExceptionType": "System.Boom", "NServiceBus.ExceptionInfo.Message": "why",
                 "NServiceBus.FailedQ": queue, "NServiceBus.TimeOfFailure": "2026-03-01 00:00:01:123456 Z",
-                "NServiceBus.Retries": "3",
                 "x-death": [{ "queue": "nsb.v2.delay-level-03", "reason": "expired", "count": 1 }],
             }),
-            json!(["nservicebus", "System.Boom", "why", queue, EPOCH + 1, 4]),
+            json!(["nservicebus", "System.Boom", "why", queue, EPOCH + 1, null]),
         ),
         (
             json!({
@@ -39,7 +38,10 @@ async fn each_library_s_failure_is_read_and_survives_adoption_and_a_replay_start
         ),
         (
             json!({
-                "x-exception-stacktrace": "java.lang.Boom: order 7\n\tat a.B.c(B.java:1)", "x-exception-message": "why",
+                "x-exception-stacktrace":
+                    "org.springframework.amqp.rabbit.support.ListenerExecutionFailedException: Listener threw\n\tat a.B\n\
+                     Caused by: java.lang.Boom: order 7\n\tat a.B.c(B.java:1)\nCaused by: java.io.Root",
+                "x-exception-message": "why",
                 "x-original-exchange": "shop", "x-original-routingKey": "order.created",
             }),
             json!(["spring", "java.lang.Boom", "why", null, null, null]),
@@ -52,7 +54,7 @@ async fn each_library_s_failure_is_read_and_survives_adoption_and_a_replay_start
             json!({
                 "exception-type": "System.Boom", "exception-message": "why", "attempts": "3",
                 "original-destination": format!("rabbitmq://queue/{queue}"),
-                "failed-at": "2026-03-01T02:00:03.0000000+02:00",
+                "failed-at": ((EPOCH + 3) * 1000 + 999).to_string(),
             }),
             json!(["wolverine", "System.Boom", "why", queue, EPOCH + 3, 3]),
         ),

@@ -129,7 +129,9 @@ async fn a_view_says_when_another_reader_holds_messages() {
 
     let view = dlq.browse(&Filter::default(), drop).await.unwrap();
     assert_eq!((view.seen, view.complete), (4, false));
-    let view = world.open(&world.other).await.browse(&Filter::default(), drop).await.unwrap();
+    let error = world.open(&world.other).await.browse(&Filter::default(), drop).await.unwrap_err();
+    assert!(matches!(error, Error::Consumed(_)), "{error}");
+    let view = world.open(&world.other).await.risk_delivery_limit(true).browse(&Filter::default(), drop).await.unwrap();
     assert_eq!((view.seen, view.complete), (0, false));
     channel.close(200, "OK".into()).await.unwrap();
     assert_eq!(world.entries(&world.dlq).await.len(), 5);

@@ -8,7 +8,7 @@ use clap::builder::NonEmptyStringValueParser as Text;
 use clap::{Args, Parser, Subcommand};
 use humantime::parse_duration;
 use lapin_poison_guard::RetryPolicy;
-use lapin_poison_guard::dlq::{Filter, Layout, Uuid, parse_time};
+use lapin_poison_guard::dlq::{AuditStorage, Error, Filter, Layout, parse_moment};
 
 /// Looks into RabbitMQ dead-letter queues, and replays, edits or discards their messages.
 #[derive(Parser)]
@@ -31,6 +31,9 @@ pub struct Global {
     /// The broker, as `amqp://user:password@host:port/vhost` or with amqps
     #[arg(long, global = true, env = "AMQP_URL", hide_env_values = true)]
     pub url: Option<String>,
+    /// Its management API, as `http://user:password@host:15672` or with https; with no user, that of --url
+    #[arg(long, global = true, value_name = "URL", env = "RABBITMQ_MANAGEMENT_URL", hide_env_values = true)]
+    pub management_url: Option<String>,
     /// A PEM file of certificate authorities to trust, beside the system's
     #[arg(long, global = true, value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
@@ -40,10 +43,15 @@ pub struct Global {
     /// Look at a queue although each look may use up one delivery of its delivery limit
     #[arg(long, global = true)]
     pub risk_delivery_limit: bool,
+    /// What to declare a new audit trail as
+    #[arg(long, global = true, value_name = "TYPE", env = "POISON_GUARD_AUDIT_IN", default_value = "stream")]
+    pub audit_in: AuditStorage,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// List each guarded queue and each dead-letter queue of the vhost, worst first
+    Overview,
     /// Group the messages by class, cause and version, and chart their arrival
     Stats(Look),
     /// List the messages, one on each line
@@ -52,12 +60,12 @@ pub enum Command {
     Show {
         /// The dead-letter queue
         dlq: String,
-        /// The message's id, as `list` shows it
-        id: Uuid,
+        /// The message's id, as `list` shows it, or its start
+        id: String,
     },
     /// Send messages back to the queue that they failed in, with fresh attempts
     Replay(ReplayArgs),
-    /// Change a message's body, in $VISUAL or $EDITOR or from a file
+    /// Change bodies and headers: many with --exec or --set-header, or one body in $VISUAL or $EDITOR
     Edit(EditArgs),
     /// Remove messages for good
     Discard {
@@ -79,7 +87,7 @@ pub enum Command {
         #[arg(help_heading = None::<&str>)]
         file: Option<PathBuf>,
     },
-    /// Add the messages of an export to a dead-letter queue
+    /// Add the messages of an export, or of the management API's "get messages", to a dead-letter queue
     Import {
         /// The dead-letter queue, which is declared if it is missing
         dlq: String,
@@ -105,9 +113,9 @@ pub enum Command {
     },
     /// Show who changed what, when and why
     Audit {
-        /// Print the body that this message had before its first edit
+        /// Print the body that this message had before its first edit; with --json, all of the message
         #[arg(long, value_name = "ID", conflicts_with = "Filters")]
-        original: Option<Uuid>,
+        original: Option<String>,
         #[command(flatten)]
         look: Look,
     },
@@ -126,13 +134,29 @@ pub enum Command {
         #[command(flatten)]
         consent: Consent,
     },
-    /// Verify the guard's queues and exchanges, and report depths
+    /// Verify the guard's queues and report depths; with --management-url, its policies and bindings too
     Check {
         /// Warn if the dead-letter queue has more messages than this
         #[arg(long, value_name = "N", default_value_t = 0)]
         max_depth: u32,
         #[command(flatten)]
         guard: Guard,
+    },
+    /// Set the policies that keep a guard's queues, or a dead-letter queue, from losing messages
+    Protect {
+        #[command(flatten)]
+        guard: Guard,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+        /// Show what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Print a script that completes this command's arguments in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
     /// Print a script that provisions the guard's queues, policies and permissions; with --json, the definitions
     Topology {
@@ -178,14 +202,29 @@ pub struct ReplayArgs {
 pub struct EditArgs {
     /// The dead-letter queue
     pub dlq: String,
-    /// The message's id, as `list` shows it
-    pub id: Uuid,
-    /// Take the new body from this file, or - for standard input
-    #[arg(long)]
+    /// One message's id, as `list` shows it, or its start
+    #[arg(conflicts_with_all = ["all", "Filters"])]
+    pub id: Option<String>,
+    /// Take that message's new body from this file, or - for standard input
+    #[arg(long, requires = "id", conflicts_with = "exec")]
     pub file: Option<PathBuf>,
+    /// Run this shell command for each message, with the body on its standard input and the new one on its output
+    #[arg(long, value_name = "COMMAND", value_parser = Text::new())]
+    pub exec: Option<String>,
+    /// How long the command may take for one message
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration, requires = "exec")]
+    pub timeout: Duration,
+    /// Set a header; a number or a boolean keeps its type
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set_header: Vec<(String, String)>,
+    /// Remove a header
+    #[arg(long, value_name = "NAME")]
+    pub remove_header: Vec<String>,
     /// Take the bytes as they are, even if they are empty, or not JSON as the old body was
     #[arg(long)]
     pub raw: bool,
+    #[command(flatten)]
+    pub selection: Selection,
     #[command(flatten)]
     pub consent: Consent,
 }
@@ -217,15 +256,18 @@ pub struct Selection {
 #[derive(Args)]
 #[command(next_help_heading = "Filters (a message must meet all)")]
 pub struct Filters {
-    /// Any of these ids
-    #[arg(long, value_delimiter = ',')]
-    id: Vec<Uuid>,
+    /// Any of these ids; the start of one will do
+    #[arg(long = "id", value_name = "ID", value_delimiter = ',', value_parser = Text::new())]
+    pub ids: Vec<String>,
     /// This class of error
     #[arg(long, value_parser = Text::new())]
     class: Option<String>,
     /// This cause, such as exhausted, non-retryable, panic or crash
     #[arg(long, value_parser = Text::new())]
     cause: Option<String>,
+    /// This classification: transient, non-retryable or unknown
+    #[arg(long, value_parser = Text::new())]
+    classification: Option<String>,
     /// Failed in this version of the consumer
     #[arg(long, value_name = "VERSION", value_parser = Text::new())]
     consumer_version: Option<String>,
@@ -244,6 +286,18 @@ pub struct Filters {
     /// This correlation id
     #[arg(long, value_name = "ID", value_parser = Text::new())]
     correlation_id: Option<String>,
+    /// This message id, as the publisher set it
+    #[arg(long, value_name = "ID", value_parser = Text::new())]
+    message_id: Option<String>,
+    /// This `type` property
+    #[arg(long = "type", value_name = "TYPE", value_parser = Text::new())]
+    message_type: Option<String>,
+    /// Was replayed fewer than N times, so that no message is replayed more than N times in all
+    #[arg(long, value_name = "N")]
+    max_replays: Option<u64>,
+    /// Was never edited
+    #[arg(long)]
+    unedited: bool,
     /// Has this header
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = Text::new())]
     header: Vec<String>,
@@ -258,27 +312,34 @@ pub struct Filters {
     limit: Option<u64>,
 }
 
-impl From<Filters> for Filter {
-    fn from(filters: Filters) -> Self {
+impl Filters {
+    pub fn filter(self) -> Result<Filter, Error> {
         let header = |text: &String| match text.split_once('=') {
             Some((name, value)) => (name.into(), Some(value.into())),
             None => (text.clone(), None),
         };
-        Self {
-            ids: filters.id.into_iter().collect(),
-            class: filters.class,
-            cause: filters.cause,
-            consumer_version: filters.consumer_version,
-            since: filters.since,
-            until: filters.until,
-            queue: filters.from_queue,
-            routing_key: filters.routing_key,
-            correlation_id: filters.correlation_id,
-            headers: filters.header.iter().map(header).collect(),
-            reason: filters.reason,
-            body: filters.body,
-            limit: filters.limit,
-        }
+        let mut filter = Filter {
+            classification: self.classification,
+            message_id: self.message_id,
+            message_type: self.message_type,
+            max_replays: self.max_replays,
+            unedited: self.unedited,
+            class: self.class,
+            cause: self.cause,
+            consumer_version: self.consumer_version,
+            since: self.since,
+            until: self.until,
+            queue: self.from_queue,
+            routing_key: self.routing_key,
+            correlation_id: self.correlation_id,
+            headers: self.header.iter().map(header).collect(),
+            reason: self.reason,
+            body: self.body,
+            limit: self.limit,
+            ..Filter::default()
+        };
+        self.ids.iter().try_for_each(|id| filter.add_id(id))?;
+        Ok(filter)
     }
 }
 
@@ -304,9 +365,14 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn layout(&self) -> Layout {
-        let prefix = self.name_prefix.as_ref().unwrap_or(&self.queue);
-        let mut layout = Layout::new(&self.queue).name_prefix(prefix).ordered(self.ordered);
+    /// The layout, with the settings that were given.
+    pub fn adjust(&self, mut layout: Layout) -> Layout {
+        if let Some(prefix) = &self.name_prefix {
+            layout = layout.name_prefix(prefix);
+        }
+        if self.ordered {
+            layout = layout.ordered(true);
+        }
         if let Some(delays) = self.delays.clone() {
             layout = layout.retry(&RetryPolicy::new().delays(delays));
         }
@@ -323,5 +389,9 @@ fn ago(text: &str) -> Result<u64, humantime::DurationError> {
 }
 
 fn moment(text: &str) -> Result<u64, &'static str> {
-    parse_time(text).or_else(|| ago(text).ok()).ok_or("expected an age such as 2h, or a time such as 2026-03-01 14:30")
+    parse_moment(text).ok_or("expected an age such as 2h, or a time such as 2026-03-01 14:30")
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
 }

@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, IsTerminal, Seek, Write};
 use std::path::PathBuf;
 
-use lapin_poison_guard::dlq::{Entry, Filter, Health, Uuid, View, printable};
+use lapin_poison_guard::dlq::{Entry, Error, Filter, View, format_body};
 use serde_json::json;
 use tempfile::SpooledTempFile;
 
-use crate::args::{Guard, Look};
+use crate::args::Look;
 use crate::print::{self, messages, or_dash, time};
 use crate::{Exit, Result, Session};
 
@@ -19,7 +19,7 @@ fn spool() -> BufWriter<SpooledTempFile> {
 
 impl Session {
     pub async fn stats(&self, look: Look) -> Result {
-        let stats = self.connect(&look.dlq).await?.stats(&look.filters.into()).await?;
+        let stats = self.connect(&look.dlq).await?.stats(&look.filters.filter()?).await?;
         let (View { seen, selected, complete, .. }, mut out) = (stats.view, self.out());
         if self.global.json {
             let (groups, arrivals) = (stats.groups(), stats.arrivals(print::CHART_WIDTH));
@@ -36,34 +36,49 @@ impl Session {
                 writeln!(out, "\n{text}")?;
             }
         }
-        Ok(self.judge(complete))
+        Ok(self.judge_view(stats.view))
     }
 
     pub async fn list(&self, look: Look) -> Result {
         let head = print::row(["ID", "FAILED AT", "CAUSE", "ATTEMPTS", "CLASS", "REASON"]);
-        self.rows(&look.dlq, &look.filters.into(), head, |entry| {
-            let [cause, class, reason] = [&entry.cause, &entry.class, &entry.reason].map(or_dash);
-            let (id, attempts) = (entry.id.to_string(), or_dash(&entry.attempts));
-            print::row([&id, &time(entry.failed_at), &cause, &attempts, &class, &reason])
-        })
+        self.rows(
+            &look.dlq,
+            &look.filters.filter()?,
+            head,
+            |_| true,
+            |entry| {
+                let [cause, class, reason] = [&entry.cause, &entry.class, &entry.reason].map(or_dash);
+                let (id, attempts) = (entry.id.to_string(), or_dash(&entry.attempts));
+                print::row([&id, &time(entry.failed_at), &cause, &attempts, &class, &reason])
+            },
+        )
         .await
     }
 
     pub async fn parked(&self, look: Look) -> Result {
-        let mut filter = Filter::from(look.filters);
-        filter.headers.extend([("dlq-order-key".into(), None), ("dlq-order-token".into(), None)]);
+        let mut filter = look.filters.filter()?;
+        let mut left = filter.limit.take().unwrap_or(u64::MAX);
+        let waited_for =
+            |entry: &Entry| entry.parked_key.is_some() && left.checked_sub(1).map(|now| left = now).is_some();
         let row = |id: &str, since: &str, key: &str| format!("{id:36}  {since:20}  {}", print::brief(key, 1000));
-        self.rows(&look.dlq, &filter, row("WAITS FOR", "SINCE", "KEY"), |entry| {
+        self.rows(&look.dlq, &filter, row("WAITS FOR", "SINCE", "KEY"), waited_for, |entry| {
             row(&entry.id.to_string(), &time(entry.failed_at), &or_dash(&entry.parked_key))
         })
         .await
     }
 
-    async fn rows(&self, dlq: &str, filter: &Filter, head: String, row: impl Fn(&Entry) -> String) -> Result {
+    async fn rows(
+        &self,
+        dlq: &str,
+        filter: &Filter,
+        head: String,
+        mut wanted: impl FnMut(&Entry) -> bool,
+        row: impl Fn(&Entry) -> String,
+    ) -> Result {
         let mut spool = spool();
         let mut written = if self.global.json { Ok(()) } else { writeln!(spool, "{head}") };
         let write = |entry: Entry| {
-            if written.is_ok() {
+            if written.is_ok() && wanted(&entry) {
                 written = writeln!(spool, "{}", if self.global.json { print::json(&entry) } else { row(&entry) });
             }
         };
@@ -72,15 +87,15 @@ impl Session {
         self.pour(spool, view)
     }
 
-    pub async fn show(&self, dlq: &str, id: Uuid) -> Result {
-        let entry = self.connect(dlq).await?.find(id).await?;
+    pub async fn show(&self, dlq: &str, id: &str) -> Result {
+        let entry = self.find(dlq, id).await?;
         let text = if self.global.json { print::json(&entry.to_json()) } else { print::entry(&entry) };
         writeln!(self.out(), "{text}")?;
         Ok(Exit::Done)
     }
 
     pub async fn export(&self, look: Look, file: Option<PathBuf>) -> Result {
-        let (dlq, filter) = (self.connect(&look.dlq).await?, look.filters.into());
+        let (dlq, filter) = (self.connect(&look.dlq).await?, look.filters.filter()?);
         let Some(path) = file.filter(|path| path.as_os_str() != "-") else {
             let mut spool = spool();
             let view = dlq.export(&filter, &mut spool).await?;
@@ -91,79 +106,41 @@ impl Session {
         let view = dlq.export(&filter, BufWriter::new(&file)).await.inspect_err(|_| _ = fs::remove_file(&path))?;
         file.sync_all()?;
         self.tell(&format!("Exported {} to {path:?}.", messages(view.selected)));
-        Ok(self.judge(view.complete))
+        Ok(self.judge_view(view))
     }
 
     pub async fn audit(&self, look: Look) -> Result {
-        let actions = self.connect(&look.dlq).await?.audit(&look.filters.into()).await?;
-        self.report(&actions, ["AT", "ACTION", "MESSAGES", "USER", "OPERATOR", "SELECTION", "WHY"], |action| {
+        let actions = self.connect(&look.dlq).await?.audit(&look.filters.filter()?).await?;
+        let head = ["AT", "ACTION", "MESSAGES", "RESULT", "USER", "OPERATOR", "SELECTION", "WHY"];
+        self.report(&actions, head, |action| {
             let [name, operator, selection, why] =
                 [&action.action, &action.operator, &action.selection, &action.why].map(String::clone);
-            let count = action.messages.len().to_string();
-            [time(Some(action.at)), name, count, or_dash(&action.user), operator, selection, why]
+            let mut count = action.messages.len().to_string();
+            count.extend(
+                (!action.unconfirmed.is_empty()).then(|| format!(" (+{} unconfirmed)", action.unconfirmed.len())),
+            );
+            let result = print::brief(action.result.as_deref().unwrap_or("unfinished"), 59);
+            [time(Some(action.at)), name, count, result, or_dash(&action.user), operator, selection, why]
         })?;
         Ok(Exit::Done)
     }
 
-    pub async fn original(&self, dlq: &str, id: Uuid) -> Result {
-        let body = self.connect(dlq).await?.original_body(id).await?;
-        let (body, mut out) = (body.ok_or_else(|| format!("the audit trail has no edit of {id}"))?, self.out());
-        if out.is_terminal() { writeln!(out, "{}", print::body(&body)) } else { out.write_all(&body) }?;
+    pub async fn original(&self, dlq: &str, id: &str) -> Result {
+        let mut filter = Filter::default();
+        filter.add_id(id)?;
+        let entry = self.connect(dlq).await?.original(&filter).await?;
+        let (entry, mut out) = (entry.ok_or_else(|| format!("the audit trail has no edit of {id}"))?, self.out());
+        match (self.global.json, out.is_terminal()) {
+            (true, _) => writeln!(out, "{}", entry.to_line()),
+            (false, true) => writeln!(out, "{}", format_body(&entry.content(), usize::MAX)),
+            (false, false) => out.write_all(&entry.content()),
+        }?;
         out.flush()?;
         Ok(Exit::Done)
     }
 
-    pub async fn check(&self, guard: &Guard, max_depth: u32) -> Result {
-        let findings = guard.layout().check(self.endpoint()?, max_depth).await?;
-        // A monitor that reads only the first line must still get the verdict.
-        let _closed = self.report(&findings, ["STATE", "KIND", "NAME", "READY", "CONSUMERS", "NOTE"], |finding| {
-            let (state, note) = (format!("{:?}", finding.health).to_lowercase(), finding.note.unwrap_or_default());
-            let (ready, consumers) = (or_dash(&finding.ready), or_dash(&finding.consumers));
-            [state, finding.kind.into(), finding.name.clone(), ready, consumers, note.into()]
-        });
-        Ok(match findings.iter().map(|finding| finding.health).max() {
-            Some(Health::Critical) => {
-                self.tell(
-                    "`poison-guard topology` prints what is missing. If the guard has other --delays, give them.",
-                );
-                Exit::Usage
-            }
-            Some(Health::Warning) => Exit::Failed,
-            _ => Exit::Done,
-        })
-    }
-
-    pub fn topology(&self, guard: &Guard, vhost: &str) -> Result {
-        let (layout, mut out) = (guard.layout(), self.out());
-        let definitions = layout.definitions(vhost)?;
-        if self.global.json {
-            writeln!(out, "{}", print::json(&definitions))?;
-            return Ok(Exit::Done);
-        }
-        let ctl = |command: &str, words: &[&str]| {
-            let words = shell_words::join(["-p", vhost].iter().chain(words));
-            format!("rabbitmqctl {command} {}", printable(&words))
-        };
-        writeln!(out, "#!/bin/sh\nset -e\n\n# The queues, exchanges and bindings. Those that exist stay as they are.")?;
-        // On RabbitMQ 3.13, an import from standard input hangs.
-        writeln!(out, "file=$(mktemp)\ncat >\"$file\" <<'END'\n{}\nEND", print::lines(&format!("{definitions:#}")))?;
-        writeln!(out, "chmod a+r \"$file\"\nrabbitmqctl import_definitions \"$file\"\nrm \"$file\"")?;
-        for policy in layout.policies() {
-            let (name, definition) = (&policy.name, policy.definition.to_string());
-            let priority = policy.priority.to_string();
-            let words = ["--apply-to", "quorum_queues", "--priority", &priority, name, &policy.pattern, &definition];
-            writeln!(out, "\n# {}\n{}", policy.purpose, ctl("set_policy", &words))?;
-        }
-        writeln!(out, "\n# The least permissions. Add these users first, or put in the names of yours.")?;
-        for role in layout.roles() {
-            let user = format!("{}-{}", guard.queue, role.name);
-            writeln!(out, "{}", ctl("set_permissions", &[&user, "^$", &role.write, &role.read]))?;
-        }
-        Ok(Exit::Done)
-    }
-
     /// Prints items as JSON Lines, or as a table.
-    fn report<T: serde::Serialize, const N: usize>(
+    pub fn report<T: serde::Serialize, const N: usize>(
         &self,
         items: &[T],
         head: [&str; N],
@@ -177,10 +154,16 @@ impl Session {
     }
 
     fn pour(&self, spool: BufWriter<SpooledTempFile>, view: View) -> Result {
-        let (mut spool, exit) = (spool.into_inner()?, self.judge(view.complete));
+        let (mut spool, exit) = (spool.into_inner()?, self.judge_view(view));
         spool.rewind()?;
         io::copy(&mut spool, &mut self.out().lock())?;
         Ok(exit)
+    }
+
+    fn judge_view(&self, view: View) -> Exit {
+        let Some(dlq) = self.dlq.get().filter(|_| view.vanished) else { return self.judge(view.complete) };
+        self.tell(&format!("warning: {}", crate::explain(&Error::Vanished(dlq.name().into()))));
+        Exit::Partial
     }
 
     pub fn judge(&self, complete: bool) -> Exit {

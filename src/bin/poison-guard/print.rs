@@ -1,11 +1,11 @@
 //! Turns results into text. All that comes from a message passes through [`printable`].
 
+use std::borrow::Cow;
 use std::fmt::Write;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use lapin_poison_guard::dlq::{Entry, Stats, printable};
+use lapin_poison_guard::dlq::{Entry, Stats, format_body, format_time, printable, printable_lines};
 use serde::Serialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 pub const CHART_WIDTH: u16 = 48;
@@ -14,24 +14,8 @@ pub fn json(value: &impl Serialize) -> String {
     printable(&serde_json::to_string(value).expect("all keys are text")).into()
 }
 
-/// Like [`printable`], but keeps the line breaks.
-pub fn lines(text: &str) -> String {
-    text.lines().map(printable).collect::<Vec<_>>().join("\n")
-}
-
-/// Hides the user and password of each URL.
-pub fn without_passwords(text: &str) -> String {
-    let hide = |line: &str| match (line.find("://"), line.rfind('@')) {
-        (Some(scheme), Some(at)) if scheme < at => format!("{}://***{}", &line[..scheme], &line[at..]),
-        _ => line.into(),
-    };
-    text.split_inclusive('\n').map(hide).collect()
-}
-
 pub fn time(seconds: Option<u64>) -> String {
-    // humantime cannot write a year past 9999.
-    let time = seconds.filter(|seconds| *seconds < 253_402_300_800).map(Duration::from_secs);
-    time.map_or("-".into(), |time| humantime::format_rfc3339_seconds(UNIX_EPOCH + time).to_string())
+    or_dash(&seconds.and_then(format_time))
 }
 
 pub fn or_dash(value: &Option<impl ToString>) -> String {
@@ -92,7 +76,7 @@ pub fn row([id, failed, cause, attempts, class, reason]: [&str; 6]) -> String {
 pub fn entry(entry: &Entry) -> String {
     let mut text = String::new();
     let mut field = |name: &str, value: &str| {
-        let value = lines(value).replace('\n', &format!("\n{:31}", ""));
+        let value = printable_lines(value).replace('\n', &format!("\n{:31}", ""));
         let _infallible = writeln!(text, "{}", format!("{:30} {value}", printable(name)).trim_end());
     };
     field("id", &entry.id.to_string());
@@ -111,44 +95,10 @@ pub fn entry(entry: &Entry) -> String {
             field(&format!("  {name}"), value);
         }
     }
-    format!("{text}\nbody, {} bytes:\n{}", entry.body().len(), body(entry.body()))
-}
-
-/// Pretty JSON, text or hex.
-pub fn body(bytes: &[u8]) -> String {
-    match str::from_utf8(bytes) {
-        Ok(text) if serde_json::from_str::<IgnoredAny>(text).is_ok() => lines(&indent(text)),
-        Ok(text) if !text.contains('\0') => lines(text),
-        _ => bytes.chunks(16).enumerate().map(|(row, bytes)| hex(row * 16, bytes)).collect::<Vec<_>>().join("\n"),
-    }
-}
-
-fn hex(offset: usize, bytes: &[u8]) -> String {
-    let digits: String = bytes.iter().map(|byte| format!("{byte:02x} ")).collect();
-    let text: String = bytes.iter().map(|byte| if byte.is_ascii_graphic() { *byte as char } else { '.' }).collect();
-    format!("{offset:08x}  {digits:48} {text}")
-}
-
-/// Lays out valid JSON. Parsing it would round numbers, sort keys and drop repeated ones, which may be the very fault.
-fn indent(json: &str) -> String {
-    let (mut out, mut depth, mut quoted, mut escaped, mut last) = (String::new(), 0usize, false, false, ' ');
-    for c in json.chars() {
-        if quoted {
-            (quoted, escaped) = (escaped || c != '"', !escaped && c == '\\');
-        } else if c.is_ascii_whitespace() {
-            continue;
-        } else {
-            let (opened, closes) = (matches!(last, '{' | '['), matches!(c, '}' | ']'));
-            depth = depth + usize::from(opened) - usize::from(closes);
-            if opened != closes || last == ',' {
-                out.push('\n');
-                out.push_str(&"  ".repeat(depth.min(32)));
-            } else if last == ':' {
-                out.push(' ');
-            }
-            (quoted, last) = (c == '"', c);
-        }
-        out.push(c);
-    }
-    out
+    let (content, stored) = (entry.content(), entry.body().len());
+    let size = match content {
+        Cow::Owned(_) => format!("{} bytes, compressed to {stored}", content.len()),
+        Cow::Borrowed(_) => format!("{stored} bytes"),
+    };
+    format!("{text}\nbody, {size}:\n{}", format_body(&content, usize::MAX))
 }
