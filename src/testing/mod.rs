@@ -2,15 +2,19 @@
 
 #[cfg(test)]
 mod contract;
+mod death;
+mod queue;
 mod report;
 mod state;
 mod wire;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use lapin::BasicProperties;
-use lapin::types::ShortString;
+use lapin::types::{AMQPValue, ShortString};
 
 pub use report::{Failed, Report};
 
@@ -22,14 +26,64 @@ use crate::{Endpoint, Message, topology};
 /// A broker in memory. Clones share it.
 ///
 /// Pass a reference wherever a URI goes, as in `guard.consume(&broker, "orders")`. It models direct and fanout
-/// exchanges, quorum and classic queues with their counters, redelivery, delivery limits, TTLs and dead-lettering.
+/// exchanges, quorum and classic queues with their counters, redelivery, delivery limits, length limits, TTLs, consumer
+/// time-outs and dead-lettering. All connections are those of the user `guest`.
 #[derive(Clone, Default)]
-pub struct FakeBroker(Arc<wire::Shared>);
+pub struct FakeBroker(Arc<wire::Client>);
+
+/// One of several programs on a [`FakeBroker`]. Pass a reference wherever a URI goes.
+///
+/// ```
+/// # use lapin_poison_guard::{Message, PoisonGuard, testing::FakeBroker};
+/// # #[tokio::main] async fn main() {
+/// let broker = FakeBroker::new();
+/// let replica = broker.process();
+/// let guard = PoisonGuard::new(async |_: Message| anyhow::Ok(()));
+/// let task = tokio::spawn(guard.consume(lapin_poison_guard::Endpoint::from(&replica), "orders"));
+/// replica.kill();
+/// task.abort();
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct FakeProcess(Arc<wire::Client>);
+
+/// The release of RabbitMQ that a [`FakeBroker`] behaves as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Version {
+    /// A quorum queue has no delivery limit by default.
+    V3_13,
+    /// Each requeue counts towards the delivery limit, and a consumer time-out closes the channel.
+    V4_2,
+    /// A nack or a consumer time-out raises only `x-acquired-count`. A time-out cancels the consumer and takes back
+    /// one message, and classic queues have none.
+    #[default]
+    V4_3,
+}
+
+/// What an operator's policy can set on a queue. See [`FakeBroker::set_policy`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// `max-length`. Beyond it the oldest message is dead-lettered, unless the queue was declared to refuse the newest.
+    MaxLength(u32),
+    /// `message-ttl`, for messages that arrive from now on.
+    MessageTtl(Duration),
+}
+
+/// How another client gives back what it has looked at. See [`FakeBroker::look`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Requeue {
+    /// It closes its channel, or sends `basic.reject`.
+    Close,
+    /// It sends `basic.nack`.
+    Nack,
+}
 
 /// The type of a queue, which decides what a redelivery tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QueueType {
-    /// Counts redeliveries in `x-delivery-count`, and discards a message after 21 deliveries.
+    /// Counts redeliveries in `x-delivery-count`, and since RabbitMQ 4 discards a message after 21 deliveries.
     Quorum,
     /// Only flags a redelivery.
     Classic,
@@ -45,11 +99,11 @@ pub enum Fault {
     Return,
     /// A publish is neither stored nor answered, as by a queue with no leader. The guard waits a minute for it.
     Ignore,
-    /// The connections drop before a publish arrives.
+    /// The process's connections drop before a publish arrives.
     LosePublish,
-    /// The connections drop after a publish is stored, and before its confirm.
+    /// The process's connections drop after a publish is stored, and before its confirm.
     LoseConfirm,
-    /// The connections drop before an ack arrives.
+    /// The process's connections drop before an ack arrives.
     LoseAck,
 }
 
@@ -59,33 +113,65 @@ impl FakeBroker {
         Self::default()
     }
 
+    /// An empty broker that behaves as another release than the newest.
+    pub fn with_version(version: Version) -> Self {
+        let broker = Self::new();
+        broker.0.broker.with(|state| state.version = version);
+        broker
+    }
+
+    /// A further process. Guards that are given the broker itself all run in one.
+    pub fn process(&self) -> FakeProcess {
+        FakeProcess(Arc::new(wire::Client::new(self.0.broker.clone())))
+    }
+
+    /// Sets the broker's `consumer_timeout` for deliveries from now on. By default the fake has none.
+    pub fn set_consumer_timeout(&self, timeout: Duration) {
+        self.0.broker.with(|state| state.consumer_timeout = Some(timeout));
+    }
+
+    /// Adds to the policy of a queue, which need not exist yet.
+    pub fn set_policy(&self, queue: &str, policy: Policy) {
+        let (name, value) = match policy {
+            Policy::MaxLength(length) => ("x-max-length", length.into()),
+            Policy::MessageTtl(ttl) => ("x-message-ttl", ttl.as_millis().try_into().unwrap_or(i64::MAX)),
+        };
+        self.0.broker.with(|state| {
+            let policy = state.policies.entry(queue.into()).or_default();
+            policy.insert(name.into(), AMQPValue::LongLongInt(value));
+            state.queues.entry(queue.into()).and_modify(|queue| queue.policy = policy.clone());
+        });
+    }
+
+    /// Fetches all that is ready in a queue and gives it back, as another client would. This raises the counters.
+    pub fn look(&self, queue: &str, requeue: Requeue) {
+        self.0.broker.with(|state| state.look(queue, requeue == Requeue::Close));
+    }
+
     /// Declares a queue with no DLX, unless the name is taken.
     pub fn declare(&self, queue: &str, kind: QueueType) {
         let kind = if kind == QueueType::Quorum { "quorum" } else { "classic" };
         let arguments = Headers::default().set_text("x-queue-type", kind).take();
-        let _taken = self.0.with(|state| state.declare(&Object::Queue { name: queue.into(), arguments }));
+        let _taken = self.0.broker.with(|state| state.declare(&Object::Queue { name: queue.into(), arguments }));
     }
 
     /// Sends all that is published to `exchange` to `queue`, as for a DLX of your own. Both are declared if missing.
     pub fn bind(&self, exchange: &str, queue: &str) {
         self.declare(queue, QueueType::Quorum);
         for object in topology::fanout(exchange.into(), queue.into()) {
-            let _taken = self.0.with(|state| state.declare(&object));
+            let _taken = self.0.broker.with(|state| state.declare(&object));
         }
     }
 
     /// Deletes a queue with its messages and bindings, and cancels its consumers.
     pub fn delete(&self, queue: &str) {
-        self.0.with(|state| {
-            state.queues.remove(queue);
-            // What consumers hold can still be acked, but must not return to a new queue of the same name.
-            let held = state.channels.values_mut().flat_map(|channel| channel.unacked.values_mut());
-            held.filter(|held| held.queue == queue).for_each(|held| held.queue.clear());
-            state.exchanges.values_mut().for_each(|exchange| exchange.bindings.retain(|(_, bound)| bound != queue));
-        });
+        self.0.broker.with(|state| state.delete(queue));
     }
 
     /// Puts a message in a queue, which is declared as a quorum queue if it is missing.
+    ///
+    /// # Panics
+    /// If the queue is full, and refuses it.
     pub fn publish(&self, queue: &str, body: impl Into<Vec<u8>>) {
         self.publish_with(queue, queue, BasicProperties::default(), body);
     }
@@ -95,37 +181,71 @@ impl FakeBroker {
         let routing_key = ShortString::truncated(routing_key);
         let envelope = Envelope { routing_key, properties, body: body.into().into(), ..Envelope::default() };
         self.declare(queue, QueueType::Quorum);
-        self.0.with(|state| state.enqueue(queue, envelope));
+        assert!(self.0.broker.with(|state| state.enqueue(queue, envelope, false)), "{queue:?} is full");
     }
 
-    /// The messages that wait in a queue, oldest first. Looking changes nothing.
+    /// The messages that wait in a queue, oldest first. This changes nothing.
     pub fn messages(&self, queue: &str) -> Vec<Message> {
-        let view = |stored: &state::Stored| {
+        let view = |stored: &queue::Stored| {
             let properties = &stored.envelope.properties;
             let counters = Counters::read(properties, false, properties.text(header::ORIGINAL_QUEUE).unwrap_or(queue));
             Message::new(stored.envelope.clone(), counters, None)
         };
-        self.0.with(|state| state.queues.get(queue).iter().flat_map(|queue| queue.ready.values()).map(view).collect())
+        self.0
+            .broker
+            .with(|state| state.queues.get(queue).iter().flat_map(|queue| queue.ready.values()).map(view).collect())
     }
 
     /// How many deliveries are neither acked nor requeued.
     pub fn unacked(&self) -> usize {
-        self.0.with(|state| state.channels.values().map(|channel| channel.unacked.len()).sum())
+        self.0.broker.with(|state| {
+            state
+                .channels
+                .values()
+                .flat_map(|channel| channel.unacked.values())
+                .filter(|held| held.message.is_some())
+                .count()
+        })
     }
 
     /// Makes the guard's next publish or ack fail. Faults strike in the order they were added.
     pub fn fail_next(&self, fault: Fault) {
-        self.0.with(|state| state.faults.push_back(fault));
+        self.0.broker.with(|state| state.faults.push_back(fault));
     }
 
     /// Drops all connections now, so that what was not acked is redelivered.
     pub fn drop_connections(&self) {
-        self.0.with(state::State::drop_connections);
+        self.0.broker.with(|state| state.disconnect(|_, _| true));
     }
 
     /// Raises or clears an alarm. While it is raised, publishes wait, as when the broker is short of memory.
     pub fn set_alarm(&self, raised: bool) {
-        self.0.blocked.send_replace(raised);
+        self.0.broker.blocked.send_replace(raised);
+    }
+}
+
+impl FakeProcess {
+    /// Drops this process's connections, so that what it had not acked is redelivered. It may connect again.
+    pub fn drop_connections(&self) {
+        self.0.broker.with(|state| self.0.disconnect(state));
+    }
+
+    /// Drops its connections for good, as a SIGKILL does. Abort its tasks too, to end its handlers.
+    pub fn kill(&self) {
+        self.0.killed.store(true, Relaxed);
+        self.drop_connections();
+    }
+}
+
+impl From<&FakeProcess> for Endpoint {
+    fn from(process: &FakeProcess) -> Self {
+        Self::fake(Arc::new(process.0.clone()))
+    }
+}
+
+impl fmt::Debug for FakeProcess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FakeProcess").field("killed", &self.0.killed).finish_non_exhaustive()
     }
 }
 
@@ -137,7 +257,7 @@ impl From<&FakeBroker> for Endpoint {
 
 impl fmt::Debug for FakeBroker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.with(|state| {
+        self.0.broker.with(|state| {
             f.debug_map().entries(state.queues.iter().map(|(name, queue)| (name, queue.ready.len()))).finish()
         })
     }

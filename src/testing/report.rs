@@ -49,9 +49,9 @@ impl FakeBroker {
         let tapped = report.clone();
         guard.tap = Some(Box::new(move |message, event| tapped.lock().unwrap().add(message.clone(), event)));
         let (on_idle, idle) = tokio::sync::oneshot::channel();
-        *self.0.on_idle.lock().unwrap() = Some(on_idle);
+        *self.0.broker.on_idle.lock().unwrap() = Some(on_idle);
         let result = guard.shutdown_on(async { _ = idle.await }).consume(self, queue).await;
-        self.0.on_idle.lock().unwrap().take();
+        self.0.broker.on_idle.lock().unwrap().take();
         let report = std::mem::take(&mut *report.lock().unwrap());
         Ok(Report { summary: result?, ..report })
     }

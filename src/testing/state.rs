@@ -1,117 +1,92 @@
-//! The fake's model of RabbitMQ: exchanges, queues, counters, expiry and dead-lettering.
+//! The fake's model of RabbitMQ: routing, channels, time-outs and dead-lettering.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use lapin::protocol::AMQPError;
-use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::types::{FieldTable, ShortString};
 use lapin::{ErrorKind, ExchangeKind, Result};
 use tokio::time::Instant;
 
-use super::Fault;
-use crate::broker::{Delivery, Envelope, NOT_FOUND, Object, PRECONDITION_FAILED, QueueState, Receipt};
-use crate::copy;
-use crate::header::{self, Headers, Lookup};
+use super::queue::{Consumer, Queue, Stored};
+use super::{Fault, Version, death};
+use crate::broker::{ACCESS_REFUSED, Delivery, Envelope, NOT_FOUND, Object, PRECONDITION_FAILED, QueueState, Receipt};
+use crate::header::Lookup;
 
-/// What RabbitMQ 4 gives a quorum queue that sets none.
-const DEFAULT_DELIVERY_LIMIT: u64 = 20;
-
-/// Where the positions of fresh messages start. Those below are for what a quorum queue has had requeued.
-const FRESH: u64 = 1 << 48;
+/// The one user that every connection has.
+pub(super) const USER: &str = "guest";
+/// The Unix time at which each fake starts, so that a run does not depend on the wall clock.
+const EPOCH: u64 = 1_800_000_000;
 
 pub(super) type ChannelId = u64;
 
 #[derive(Default)]
 pub(super) struct State {
+    pub version: Version,
+    pub consumer_timeout: Option<Duration>,
     pub queues: BTreeMap<String, Queue>,
-    pub exchanges: HashMap<String, Exchange>,
-    pub channels: HashMap<ChannelId, ChannelState>,
-    /// Connections and channels take their ids from this.
-    pub last_id: u64,
-    /// Connections up to this id have been dropped.
-    pub dropped_up_to: u64,
+    /// By the queue's name. A policy outlives its queue.
+    pub policies: BTreeMap<String, FieldTable>,
+    pub exchanges: BTreeMap<String, Exchange>,
+    /// The open connections, each with its process.
+    pub connections: BTreeMap<u64, u64>,
+    pub channels: BTreeMap<ChannelId, ChannelState>,
     pub faults: VecDeque<Fault>,
     /// How far the clock has jumped.
     pub skipped: Duration,
+    /// When deliveries time out, with their channels and tags.
+    deadlines: BTreeSet<(Instant, ChannelId, u64)>,
+    /// What at-least-once dead-lettering has not delivered yet, with the queue that keeps it meanwhile.
+    undelivered: Vec<(String, Stored)>,
+    started: Option<Instant>,
+    last_id: u64,
 }
 
 pub(super) struct Exchange {
     kind: ExchangeKind,
+    pub internal: bool,
     /// Routing key and queue.
-    pub bindings: Vec<(String, String)>,
-}
-
-#[derive(Default)]
-pub(super) struct Queue {
-    pub arguments: FieldTable,
-    /// By position. A classic queue puts a requeued message back in its place, and a quorum queue behind those that
-    /// were requeued before it.
-    pub ready: BTreeMap<u64, Stored>,
-    published: u64,
-    requeued: u64,
-    pub consumers: VecDeque<Consumer>,
-}
-
-#[derive(Clone)]
-pub(super) struct Stored {
-    pub envelope: Envelope,
-    deliveries: u64,
-    due: Option<Instant>,
-}
-
-pub(super) struct Consumer {
-    pub id: u64,
-    pub channel: ChannelId,
-    pub credit: usize,
-    /// For a stream, which keeps what it delivers: the last position sent.
-    pub offset: u64,
-    pub sender: flume::Sender<Result<Delivery>>,
+    bindings: Vec<(String, String)>,
 }
 
 #[derive(Default)]
 pub(super) struct ChannelState {
-    pub connection: u64,
+    connection: u64,
     last_tag: u64,
     pub unacked: BTreeMap<u64, Held>,
 }
 
 pub(super) struct Held {
-    pub queue: String,
+    queue: String,
     position: u64,
     consumer: Option<u64>,
-    message: Stored,
+    timeout: Option<Duration>,
+    /// `None` once RabbitMQ 4.3 has taken it back for a time-out. The tag can still be acked, to no effect on it.
+    pub message: Option<Stored>,
 }
 
-pub(super) fn refusal(code: u16, text: String) -> lapin::Error {
+fn refusal(code: u16, text: String) -> lapin::Error {
     let error = AMQPError::from_id(code, ShortString::truncated(text)).expect("the code is one of AMQP's");
     ErrorKind::ProtocolError(error).into()
+}
+
+pub(super) fn precondition_failed(text: String) -> lapin::Error {
+    refusal(PRECONDITION_FAILED, format!("PRECONDITION_FAILED - {text}"))
 }
 
 pub(super) fn missing(kind: &str, name: &str) -> lapin::Error {
     refusal(NOT_FOUND, format!("NOT_FOUND - no {kind} '{name}'"))
 }
 
-impl Queue {
-    fn is(&self, kind: &str) -> bool {
-        self.arguments.text("x-queue-type") == Some(kind)
-    }
-
-    pub fn check_consumer(&self, name: &str, arguments: &FieldTable) -> Result<()> {
-        let refused = match (self.is("stream"), arguments.contains_key("x-stream-offset")) {
-            (true, false) => "x-priority",
-            (false, true) => "x-stream-offset",
-            _ => return Ok(()),
-        };
-        let kind = self.arguments.text("x-queue-type").unwrap_or("classic");
-        let text = format!("invalid arg '{refused}' for queue '{name}' in vhost '/' of queue type rabbit_{kind}_queue");
-        Err(refusal(PRECONDITION_FAILED, format!("PRECONDITION_FAILED - {text}")))
-    }
-}
-
 impl State {
+    /// Processes, connections, channels and consumers take their ids from this.
     pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
+    }
+
+    pub fn now(&self) -> Instant {
+        Instant::now() + self.skipped
     }
 
     /// The next fault, if it is of the kind that can strike here.
@@ -119,7 +94,7 @@ impl State {
         strikes(*self.faults.front()?).then(|| self.faults.pop_front())?
     }
 
-    pub fn queue(&mut self, name: &str) -> Result<&mut Queue> {
+    fn queue(&mut self, name: &str) -> Result<&mut Queue> {
         self.queues.get_mut(name).ok_or_else(|| missing("queue", name))
     }
 
@@ -129,10 +104,12 @@ impl State {
         let only_holds = |(id, channel): &(&ChannelId, &ChannelState)| {
             queue.is("quorum")
                 && queue.consumers.iter().all(|consumer| consumer.channel != **id)
-                && channel.unacked.values().any(|held| held.queue == name)
+                && channel.unacked.values().any(|held| held.queue == name && held.message.is_some())
         };
-        let single = queue.is("quorum") && queue.arguments.contains_key("x-single-active-consumer");
-        let counted = queue.consumers.len().min(if single { 1 } else { usize::MAX });
+        let counted = match queue.is("quorum") && queue.has_single_active_consumer() {
+            true => queue.consumers.iter().any(|consumer| consumer.timed_out == 0 || consumer.held > 0).into(),
+            false => queue.consumers.len(),
+        };
         let consumers = counted + self.channels.iter().filter(only_holds).count();
         Ok(QueueState { ready: queue.ready.len() as u32, consumers: consumers as u32 })
     }
@@ -140,15 +117,12 @@ impl State {
     pub fn declare(&mut self, object: &Object) -> Result<()> {
         let different = match object {
             Object::Exchange { name, kind } => {
-                let new = || Exchange { kind: kind.clone(), bindings: Vec::new() };
+                let new = || Exchange { kind: kind.clone(), internal: false, bindings: Vec::new() };
                 (self.exchanges.entry(name.clone()).or_insert_with(new).kind != *kind).then(|| "type".to_owned())
             }
             Object::Queue { name, arguments } => {
-                let new = || Queue { arguments: arguments.clone(), ..Queue::default() };
-                let (ours, theirs) =
-                    (self.queues.entry(name.clone()).or_insert_with(new).arguments.inner(), arguments.inner());
-                let names = ours.keys().chain(theirs.keys());
-                names.filter(|name| ours.get(*name) != theirs.get(*name)).min().map(ToString::to_string)
+                let new = || Queue::new(arguments.clone(), self.policies.get(name).cloned().unwrap_or_default());
+                self.queues.entry(name.clone()).or_insert_with(new).difference(arguments)
             }
             Object::Binding { queue, exchange, key } => {
                 self.queue(queue)?;
@@ -161,12 +135,36 @@ impl State {
                 None
             }
         };
-        let text = |name| format!("PRECONDITION_FAILED - inequivalent arg '{name}' for {object}");
-        different.map_or(Ok(()), |name| Err(refusal(PRECONDITION_FAILED, text(name))))
+        different.map_or(Ok(()), |name| Err(precondition_failed(format!("inequivalent arg '{name}' for {object}"))))
     }
 
-    /// The queues that a message is routed to.
-    pub fn route(&self, envelope: &Envelope) -> Result<Vec<String>> {
+    pub fn delete(&mut self, queue: &str) {
+        self.queues.remove(queue);
+        self.undelivered.retain(|(source, _)| source != queue);
+        // What consumers hold can still be acked, but must not return to a new queue of the same name.
+        let held = self.channels.values_mut().flat_map(|channel| channel.unacked.values_mut());
+        held.filter(|held| held.queue == queue).for_each(|held| held.queue.clear());
+        self.exchanges.values_mut().for_each(|exchange| exchange.bindings.retain(|(_, bound)| bound != queue));
+    }
+
+    /// The queues that a client's publish is routed to.
+    pub fn admit(&self, envelope: &Envelope) -> Result<Vec<String>> {
+        let name = envelope.exchange.as_str();
+        if self.exchanges.get(name).is_some_and(|exchange| exchange.internal) {
+            return Err(refusal(
+                ACCESS_REFUSED,
+                format!("ACCESS_REFUSED - cannot publish to internal exchange '{name}'"),
+            ));
+        }
+        if let Some(user) = envelope.properties.user_id().as_ref().filter(|user| user.as_str() != USER) {
+            return Err(precondition_failed(format!(
+                "user_id property set to '{user}' but authenticated user was '{USER}'"
+            )));
+        }
+        self.route(envelope)
+    }
+
+    fn route(&self, envelope: &Envelope) -> Result<Vec<String>> {
         let (name, key) = (envelope.exchange.as_str(), envelope.routing_key.as_str());
         if name.is_empty() {
             return Ok(self.queues.contains_key(key).then(|| key.to_owned()).into_iter().collect());
@@ -177,83 +175,158 @@ impl State {
         Ok(matching.map(|(_, queue)| queue.clone()).collect())
     }
 
-    /// Stores a message, and returns how long it may stay if the queue has a TTL.
-    pub fn enqueue(&mut self, name: &str, envelope: Envelope) -> Option<Duration> {
-        let queue = self.queues.get_mut(name)?;
-        let own = envelope.properties.expiration().as_ref().and_then(|millis| millis.as_str().parse().ok());
-        let ttl = queue.arguments.count("x-message-ttl").map(|ttl| Duration::from_millis(own.unwrap_or(ttl).min(ttl)));
-        let due = ttl.map(|ttl| Instant::now() + self.skipped + ttl);
-        queue.ready.insert(FRESH + queue.published, Stored { envelope, deliveries: 0, due });
-        queue.published += 1;
-        ttl
+    /// Returns whether the queue took the message.
+    pub fn enqueue(&mut self, name: &str, envelope: Envelope, dead_lettered: bool) -> bool {
+        let now = self.now();
+        self.started.get_or_insert(now);
+        let queue = self.queues.get_mut(name).filter(|queue| !queue.is_full());
+        queue.map(|queue| queue.push(Stored::new(envelope, dead_lettered), now)).is_some()
     }
 
-    /// How long until the next message expires. Only the head of a queue can.
-    pub fn next_due(&self) -> Option<Duration> {
-        let due = self.queues.values().filter_map(|queue| queue.ready.first_key_value()?.1.due).min()?;
-        Some(due.saturating_duration_since(Instant::now() + self.skipped))
+    /// When a message next leaves a delay queue.
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.queues.values().filter(|queue| queue.arguments.contains_key("x-message-ttl")).filter_map(Queue::due).min()
     }
 
-    /// Expires what is due, and gives consumers what their prefetch allows.
+    /// When [`pump`](Self::pump) next has something to do, if nothing else happens.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.queues.values().filter_map(Queue::due).chain(self.deadlines.first().map(|first| first.0)).min()
+    }
+
+    /// Expires and times out what is due, and gives consumers what their prefetch allows.
     pub fn pump(&mut self) {
-        let now = Instant::now() + self.skipped;
-        let mut expired = Vec::new();
-        for (name, queue) in &mut self.queues {
-            while let Some(head) = queue.ready.first_entry().filter(|head| head.get().due.is_some_and(|due| due <= now))
-            {
-                expired.push((name.clone(), head.remove()));
+        let now = self.now();
+        while let Some(&(due, channel, tag)) = self.deadlines.first() {
+            let held = self.channels.get(&channel).is_some_and(|channel| channel.unacked.contains_key(&tag));
+            if held && due > now {
+                break;
+            }
+            self.deadlines.pop_first();
+            self.time_out(channel, tag);
+        }
+        loop {
+            for (source, message) in std::mem::take(&mut self.undelivered) {
+                self.forward(source, message);
+            }
+            let mut dead = Vec::new();
+            let mut dispatched = Vec::new();
+            for (name, queue) in &mut self.queues {
+                loop {
+                    if let Some(message) = queue.pop_expired(now) {
+                        dead.push((name.clone(), message, "expired"));
+                    } else if let Some(next) = queue.dispatch() {
+                        dispatched.push((name.clone(), next));
+                    } else if let Some(message) = queue.pop_overflow() {
+                        dead.push((name.clone(), message, "maxlen"));
+                    } else {
+                        break;
+                    }
+                }
+            }
+            let settled = dead.is_empty() && (dispatched.is_empty() || self.undelivered.is_empty());
+            for (name, (consumer, position, message)) in dispatched {
+                self.deliver(&name, consumer, position, message);
+            }
+            dead.into_iter().for_each(|(name, message, reason)| self.dead_letter(name, message, reason));
+            if settled {
+                return;
             }
         }
-        for (queue, message) in expired {
-            self.dead_letter(&queue, message.envelope, "expired");
-        }
-        for (name, queue) in &mut self.queues {
-            let single = queue.arguments.contains_key("x-single-active-consumer");
-            let stream = queue.is("stream");
-            loop {
-                let eligible = if single { 1 } else { usize::MAX };
-                let hungry = |consumer: &Consumer| {
-                    consumer.credit > 0 && queue.ready.range(consumer.offset + 1..).next().is_some()
-                };
-                let Some(index) = queue.consumers.iter().take(eligible).position(hungry) else { break };
-                let mut consumer = queue.consumers.remove(index).expect("it was just found");
-                consumer.credit -= 1;
-                let next = if stream {
-                    queue
-                        .ready
-                        .range(consumer.offset + 1..)
-                        .next()
-                        .map(|(position, message)| (*position, message.clone()))
-                } else {
-                    queue.ready.pop_first()
-                };
-                let (position, message) = next.expect("the queue has a message");
-                consumer.offset = if stream { position } else { 0 };
-                let held = Held { queue: name.clone(), position, consumer: Some(consumer.id), message };
-                let channel = self.channels.get_mut(&consumer.channel).expect("a consumer ends with its channel");
-                let _gone = consumer.sender.send(Ok(channel.hold(held, queue)));
-                queue.consumers.insert(if single { 0 } else { queue.consumers.len() }, consumer);
-            }
-        }
+    }
+
+    pub fn open_channel(&mut self, connection: u64) -> ChannelId {
+        let id = self.next_id();
+        self.channels.insert(id, ChannelState { connection, ..ChannelState::default() });
+        id
+    }
+
+    pub fn consume(
+        &mut self,
+        channel: ChannelId,
+        name: &str,
+        prefetch: u16,
+        arguments: &FieldTable,
+    ) -> Result<flume::Receiver<Result<Delivery>>> {
+        let (id, version, (sender, receiver)) = (self.next_id(), self.version, flume::unbounded());
+        let queue = self.queue(name)?;
+        queue.check_consumer(name, arguments, version)?;
+        queue.consumers.push_back(Consumer {
+            id,
+            channel,
+            prefetch: if prefetch == 0 { usize::MAX } else { prefetch.into() },
+            held: 0,
+            timed_out: 0,
+            timeout: arguments
+                .count("x-consumer-timeout")
+                .filter(|_| version == Version::V4_3)
+                .map(Duration::from_millis),
+            offset: 0,
+            sender: Some(sender),
+        });
+        Ok(receiver)
+    }
+
+    fn deliver(&mut self, name: &str, id: u64, position: u64, message: Stored) {
+        let consumer =
+            self.queues.get_mut(name).and_then(|queue| queue.consumer(Some(id))).expect("it was just picked");
+        let (channel, timeout, sender) = (consumer.channel, consumer.timeout, consumer.sender.clone());
+        let held = Held { queue: name.into(), position, consumer: Some(id), timeout, message: None };
+        let delivery = self.hold(channel, held, message);
+        let _heard = sender.is_some_and(|sender| sender.send(Ok(delivery)).is_ok());
     }
 
     pub fn get(&mut self, channel: ChannelId, name: &str) -> Result<Option<Delivery>> {
+        let now = self.now();
+        while let Some(message) = self.queue(name)?.pop_expired(now) {
+            self.dead_letter(name.into(), message, "expired");
+        }
         let Some((position, message)) = self.queue(name)?.ready.pop_first() else { return Ok(None) };
-        let held = Held { queue: name.into(), position, consumer: None, message };
-        Ok(self.channels.get_mut(&channel).map(|channel| channel.hold(held, &self.queues[name])))
+        let held = Held { queue: name.into(), position, consumer: None, timeout: None, message: None };
+        Ok(Some(self.hold(channel, held, message)))
+    }
+
+    fn hold(&mut self, id: ChannelId, held: Held, message: Stored) -> Delivery {
+        let (queue, now) = (&self.queues[&held.queue], self.now());
+        let (envelope, redelivered) = queue.present(held.position, &message, self.version);
+        let timeout = held.timeout.or(queue.arguments.count("x-consumer-timeout").map(Duration::from_millis));
+        let timeout = timeout.or(self.consumer_timeout).filter(|_| queue.is("quorum") || self.version != Version::V4_3);
+        let channel = self.channels.get_mut(&id).expect("a consumer ends with its channel");
+        channel.last_tag += 1;
+        channel.unacked.insert(channel.last_tag, Held { timeout, message: Some(message), ..held });
+        self.deadlines.extend(timeout.and_then(|timeout| Some((now.checked_add(timeout)?, id, channel.last_tag))));
+        Delivery { receipt: Receipt(channel.last_tag), redelivered, envelope }
+    }
+
+    /// RabbitMQ 4.3 takes back only that message, and cancels its consumer if it has one. Else the channel closes.
+    fn time_out(&mut self, channel: ChannelId, tag: u64) {
+        let Some(held) = self.channels.get_mut(&channel).and_then(|channel| channel.unacked.get_mut(&tag)) else {
+            return;
+        };
+        let mut millis = held.timeout.unwrap_or_default().as_millis().to_string();
+        if self.version == Version::V4_3 {
+            let Some((queue, message)) = self.queues.get_mut(&held.queue).zip(held.message.take()) else { return };
+            queue.requeue(held.position, message, false, self.version);
+            if let Some(consumer) = queue.consumer(held.consumer) {
+                (consumer.held, consumer.timed_out, consumer.sender) =
+                    (consumer.held - 1, consumer.timed_out + 1, None);
+                return;
+            }
+            millis = "-1".into();
+        }
+        let text = format!("delivery acknowledgement on channel {channel} timed out. Timeout value used: {millis} ms.");
+        self.close(channel, Some(&precondition_failed(text)));
     }
 
     pub fn ack(&mut self, channel: ChannelId, tag: u64, multiple: bool) -> Result<()> {
         let Some(channel) = self.channels.get_mut(&channel) else { return Ok(()) };
-        let unknown = || refusal(PRECONDITION_FAILED, format!("PRECONDITION_FAILED - unknown delivery tag {tag}"));
+        let unknown = || precondition_failed(format!("unknown delivery tag {tag}"));
         let mut acked = vec![channel.unacked.remove(&tag).ok_or_else(unknown)?];
         while let Some(earlier) = channel.unacked.first_entry().filter(|first| multiple && *first.key() < tag) {
             acked.push(earlier.remove());
         }
         for held in acked {
-            let mut consumers = self.queues.get_mut(&held.queue).into_iter().flat_map(|queue| &mut queue.consumers);
-            if let Some(consumer) = consumers.find(|consumer| Some(consumer.id) == held.consumer) {
-                consumer.credit += 1;
+            if let Some(consumer) = self.queues.get_mut(&held.queue).and_then(|queue| queue.consumer(held.consumer)) {
+                *(if held.message.is_some() { &mut consumer.held } else { &mut consumer.timed_out }) -= 1;
             }
         }
         Ok(())
@@ -262,86 +335,70 @@ impl State {
     /// Ends a channel's consumers, with `error` if it did not ask for that itself.
     pub fn cancel(&mut self, channel: ChannelId, error: Option<&lapin::Error>) {
         for queue in self.queues.values_mut() {
-            queue.consumers.retain(|consumer| {
-                if let Some(error) = error.filter(|_| consumer.channel == channel) {
-                    let _gone = consumer.sender.send(Err(error.clone()));
-                }
-                consumer.channel != channel
-            });
+            let ended = queue.consumers.iter().filter(|consumer| consumer.channel == channel);
+            for (sender, error) in ended.filter_map(|consumer| consumer.sender.as_ref().zip(error)) {
+                let _gone = sender.send(Err(error.clone()));
+            }
+            queue.consumers.retain(|consumer| consumer.channel != channel);
         }
     }
 
-    /// Closes a channel, and requeues what it held, at the cost of one delivery each.
+    /// Closes a channel, and requeues what it held.
     pub fn close(&mut self, channel: ChannelId, error: Option<&lapin::Error>) {
         self.cancel(channel, error);
-        for mut held in self.channels.remove(&channel).unwrap_or_default().unacked.into_values() {
-            let Some(queue) = self.queues.get_mut(&held.queue).filter(|queue| !queue.is("stream")) else { continue };
-            held.message.deliveries += 1;
-            let limit = queue.arguments.count("x-delivery-limit").unwrap_or(DEFAULT_DELIVERY_LIMIT);
-            if queue.is("quorum") && held.message.deliveries > limit {
-                self.dead_letter(&held.queue, held.message.envelope, "delivery_limit");
-            } else {
-                queue.requeued += 1;
-                queue.ready.insert(if queue.is("quorum") { queue.requeued } else { held.position }, held.message);
-            }
+        for held in self.channels.remove(&channel).unwrap_or_default().unacked.into_values() {
+            held.message.into_iter().for_each(|message| self.requeue(&held.queue, held.position, message, true));
         }
     }
 
-    /// Closes the channels of the connections that `which` picks.
-    pub fn disconnect(&mut self, which: impl Fn(u64) -> bool) {
-        let error = std::io::Error::from(std::io::ErrorKind::ConnectionReset).into();
-        let mut channels: Vec<_> =
-            self.channels.iter().filter(|(_, c)| which(c.connection)).map(|(id, _)| *id).collect();
-        channels.sort_unstable();
-        channels.into_iter().for_each(|channel| self.close(channel, Some(&error)));
+    /// Takes all that is ready in a queue, and puts it back.
+    pub fn look(&mut self, name: &str, failure: bool) {
+        let taken = self.queues.get_mut(name).filter(|queue| !queue.is("stream"));
+        for (position, message) in taken.map(|queue| std::mem::take(&mut queue.ready)).unwrap_or_default() {
+            self.requeue(name, position, message, failure);
+        }
     }
 
-    pub fn drop_connections(&mut self) {
-        self.dropped_up_to = self.last_id;
-        self.disconnect(|_| true);
+    fn requeue(&mut self, name: &str, position: u64, message: Stored, failure: bool) {
+        let queue = self.queues.get_mut(name);
+        if let Some(spent) = queue.and_then(|queue| queue.requeue(position, message, failure, self.version)) {
+            self.dead_letter(name.into(), spent, "delivery_limit");
+        }
+    }
+
+    /// Closes the connections that `which` picks by their id and their process.
+    pub fn disconnect(&mut self, which: impl Fn(u64, u64) -> bool) {
+        self.connections.retain(|connection, process| !which(*connection, *process));
+        let error = std::io::Error::from(std::io::ErrorKind::ConnectionReset).into();
+        let orphans = self.channels.iter().filter(|(_, channel)| !self.connections.contains_key(&channel.connection));
+        for channel in Vec::from_iter(orphans.map(|(id, _)| *id)) {
+            self.close(channel, Some(&error));
+        }
     }
 
     /// Sends a message on to its queue's DLX, or discards it if there is none.
-    fn dead_letter(&mut self, name: &str, mut envelope: Envelope, reason: &str) {
-        let arguments = &self.queues[name].arguments;
+    fn dead_letter(&mut self, source: String, mut message: Stored, reason: &str) {
+        let arguments = &self.queues[&source].arguments;
         let Some(exchange) = arguments.text("x-dead-letter-exchange") else { return };
-        let keys = vec![AMQPValue::LongString(envelope.routing_key.as_str().into())];
-        let mut death = Headers::default();
-        death.set_text("queue", name).set_text("reason", reason).set_count("count", 1);
-        death.set_text("exchange", envelope.exchange.as_str()).set("routing-keys", AMQPValue::FieldArray(keys.into()));
-        death.set("time", AMQPValue::Timestamp(header::unix_time()));
-        // As on the broker, the expiration comes off. It was the queue's doing, so it is not kept.
-        let expiration = envelope.properties.value(header::ORIGINAL_EXPIRATION).cloned();
-        envelope.properties = copy::prepare(&envelope.properties, 0, |headers| {
-            headers.remove(header::ORIGINAL_EXPIRATION);
-            headers.0.extend(expiration.map(|value| (header::ORIGINAL_EXPIRATION.into(), value)));
-            headers.set(header::DEATH, AMQPValue::FieldArray(vec![AMQPValue::FieldTable(death.take())].into()));
-        });
-        envelope.exchange = exchange.into();
+        let time = EPOCH + self.started.map_or(0, |started| (self.now() - started).as_secs());
+        death::record(&mut message, &source, reason, time, self.version);
+        message.envelope.exchange = exchange.into();
         if let Some(key) = arguments.text("x-dead-letter-routing-key") {
-            envelope.routing_key = key.into();
+            message.envelope.routing_key = key.into();
         }
-        for queue in self.route(&envelope).unwrap_or_default() {
-            self.enqueue(&queue, envelope.clone());
-        }
+        self.forward(source, message);
     }
-}
 
-impl ChannelState {
-    fn hold(&mut self, held: Held, queue: &Queue) -> Delivery {
-        self.last_tag += 1;
-        let Stored { mut envelope, deliveries, .. } = held.message.clone();
-        let added = match deliveries {
-            _ if queue.is("stream") => Some(("x-stream-offset", held.position - FRESH)),
-            1.. if queue.is("quorum") => Some((header::DELIVERY_COUNT, deliveries)),
-            _ => None,
-        };
-        if let Some((name, count)) = added {
-            let mut headers = envelope.properties.headers().clone().unwrap_or_default();
-            headers.insert(name.into(), AMQPValue::LongLongInt(count as i64));
-            envelope.properties = envelope.properties.with_headers(headers);
+    /// RabbitMQ tries again only every three minutes, and the fake at each change.
+    fn forward(&mut self, source: String, message: Stored) {
+        let targets = self.route(&message.envelope).unwrap_or_default();
+        let targets = Vec::from_iter(targets.into_iter().filter(|target| !death::is_cycle(&message, target)));
+        let safe = self.queues[&source].arguments.text("x-dead-letter-strategy") == Some("at-least-once");
+        if safe && (targets.is_empty() || targets.iter().any(|target| self.queues[target].is_full())) {
+            return self.undelivered.push((source, message));
         }
-        self.unacked.insert(self.last_tag, held);
-        Delivery { receipt: Receipt(self.last_tag), redelivered: deliveries > 0, envelope }
+        for target in targets {
+            self.enqueue(&target, message.envelope.clone(), true);
+        }
     }
 }

@@ -7,11 +7,13 @@ use async_trait::async_trait;
 use futures_util::future::{self, BoxFuture};
 use futures_util::{FutureExt, StreamExt};
 use lapin::types::FieldTable;
-use lapin::{ChannelState, ErrorKind, Result};
+use lapin::{BasicProperties, ChannelState, ErrorKind, ExchangeKind, Result};
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::Fault;
-use super::state::{ChannelId, Consumer, State, missing};
+use super::state::{ChannelId, State, USER, missing};
 use crate::broker::{
     Channel, Connection, Deliveries, Delivery, Dialer, Envelope, Object, Process, QueueState, Receipt, Reply,
 };
@@ -19,8 +21,8 @@ use crate::broker::{
 #[derive(Default)]
 pub(super) struct Shared {
     state: Mutex<State>,
-    /// Stands in for the process, so that tests that run side by side do not wait for each other.
-    process: Process,
+    /// The task that wakes the broker when something next expires or times out.
+    timer: Mutex<Option<(Instant, JoinHandle<()>)>>,
     /// While set, confirms do not arrive.
     pub blocked: watch::Sender<bool>,
     /// While set, delays pass as soon as the guard rests. It is taken when none is left.
@@ -29,25 +31,73 @@ pub(super) struct Shared {
 
 impl Shared {
     /// Changes the state, then lets consumers have what has become ready.
-    pub fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock().unwrap();
         let result = change(&mut state);
         state.pump();
+        let due = state.next_due().map(|due| due - state.skipped);
+        // A runtime that is shutting down drops tasks, and their channels, within `spawn`.
+        drop(state);
+        due.into_iter().for_each(|due| self.wake_at(due));
         result
+    }
+
+    fn wake_at(self: &Arc<Self>, due: Instant) {
+        let mut timer = self.timer.lock().unwrap();
+        let early_enough = timer.as_ref().is_some_and(|(at, task)| *at <= due && !task.is_finished());
+        if !early_enough && let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let broker = Arc::downgrade(self);
+            let task = runtime.spawn(async move {
+                tokio::time::sleep_until(due).await;
+                if let Some(broker) = broker.upgrade() {
+                    broker.timer.lock().unwrap().take();
+                    broker.with(|_| ());
+                }
+            });
+            timer.replace((due, task)).inspect(|(_, later)| later.abort());
+        }
+    }
+}
+
+/// One process's side of the broker.
+#[derive(Default)]
+pub(super) struct Client {
+    pub broker: Arc<Shared>,
+    pub killed: AtomicBool,
+    id: u64,
+    /// Stands in for the real process, so that tests that run side by side do not wait for each other.
+    process: Process,
+}
+
+impl Client {
+    pub fn new(broker: Arc<Shared>) -> Self {
+        Self { id: broker.with(State::next_id), broker, ..Self::default() }
+    }
+
+    pub fn disconnect(&self, state: &mut State) {
+        state.disconnect(|_, process| process == self.id);
     }
 }
 
 #[async_trait]
-impl Dialer for Arc<Shared> {
+impl Dialer for Arc<Client> {
     async fn dial(&self) -> Result<Arc<dyn Connection>> {
-        Ok(Arc::new(FakeConnection { id: self.with(State::next_id), broker: self.clone(), closed: false.into() }))
+        if self.killed.load(Relaxed) {
+            return future::pending().await;
+        }
+        let id = self.broker.with(|state| {
+            let id = state.next_id();
+            state.connections.insert(id, self.id);
+            id
+        });
+        Ok(Arc::new(FakeConnection { id, broker: self.broker.clone(), client: self.clone() }))
     }
 }
 
 struct FakeConnection {
     broker: Arc<Shared>,
+    client: Arc<Client>,
     id: u64,
-    closed: AtomicBool,
 }
 
 fn closed() -> lapin::Error {
@@ -56,8 +106,7 @@ fn closed() -> lapin::Error {
 
 impl FakeConnection {
     fn end(&self) {
-        self.closed.store(true, Relaxed);
-        self.broker.with(|state| state.disconnect(|connection| connection == self.id));
+        self.broker.with(|state| state.disconnect(|connection, _| connection == self.id));
     }
 }
 
@@ -65,12 +114,8 @@ impl FakeConnection {
 impl Connection for FakeConnection {
     async fn channel(&self) -> Result<Arc<dyn Channel>> {
         self.is_open().then_some(()).ok_or_else(closed)?;
-        let id = self.broker.with(|state| {
-            let id = state.next_id();
-            state.channels.entry(id).or_default().connection = self.id;
-            id
-        });
-        Ok(Arc::new(FakeChannel { broker: self.broker.clone(), id }))
+        let id = self.broker.with(|state| state.open_channel(self.id));
+        Ok(Arc::new(FakeChannel { broker: self.broker.clone(), client: self.client.clone(), id }))
     }
 
     fn frame_max(&self) -> usize {
@@ -78,7 +123,7 @@ impl Connection for FakeConnection {
     }
 
     fn is_open(&self) -> bool {
-        !self.closed.load(Relaxed) && self.broker.with(|state| state.dropped_up_to < self.id)
+        self.broker.with(|state| state.connections.contains_key(&self.id))
     }
 
     fn is_blocked(&self) -> bool {
@@ -90,7 +135,7 @@ impl Connection for FakeConnection {
     }
 
     fn process(&self) -> Process {
-        self.broker.process.clone()
+        self.client.process.clone()
     }
 
     fn rest(&self) {
@@ -98,8 +143,8 @@ impl Connection for FakeConnection {
         let mut on_idle = self.broker.on_idle.lock().unwrap();
         self.broker.with(|state| {
             while open && on_idle.is_some() && state.channels.values().all(|channel| channel.unacked.is_empty()) {
-                match state.next_due() {
-                    Some(wait) => state.skipped += wait,
+                match state.next_retry() {
+                    Some(due) => state.skipped += due.saturating_duration_since(state.now()),
                     None => drop(on_idle.take()),
                 }
                 state.pump();
@@ -116,6 +161,7 @@ impl Drop for FakeConnection {
 
 struct FakeChannel {
     broker: Arc<Shared>,
+    client: Arc<Client>,
     id: ChannelId,
 }
 
@@ -130,11 +176,11 @@ impl FakeChannel {
 
     fn transmit_one(&self, state: &mut State, envelope: &Envelope) -> Result<Reply> {
         let fault = state.take_fault(|fault| !matches!(fault, Fault::LoseAck | Fault::Ignore));
-        let queues = state.route(envelope)?;
+        let queues = state.admit(envelope)?;
         match fault {
             Some(Fault::Nack) => return Ok(Reply::Confirm { acked: false, returned: None }),
             Some(Fault::LosePublish) => {
-                state.drop_connections();
+                self.client.disconnect(state);
                 return Err(closed());
             }
             _ if queues.is_empty() || fault == Some(Fault::Return) => {
@@ -143,20 +189,12 @@ impl FakeChannel {
             }
             _ => {}
         }
-        for queue in queues {
-            if let Some(ttl) = state.enqueue(&queue, envelope.clone()) {
-                let broker = Arc::downgrade(&self.broker);
-                tokio::spawn(async move {
-                    tokio::time::sleep(ttl).await;
-                    broker.upgrade().inspect(|broker| broker.with(|_| ()));
-                });
-            }
-        }
+        let refused = queues.iter().filter(|queue| !state.enqueue(queue, envelope.clone(), false)).count();
         if fault == Some(Fault::LoseConfirm) {
-            state.drop_connections();
+            self.client.disconnect(state);
             return Err(closed());
         }
-        Ok(Reply::Confirm { acked: true, returned: None })
+        Ok(Reply::Confirm { acked: refused == 0, returned: None })
     }
 }
 
@@ -175,30 +213,31 @@ impl Channel for FakeChannel {
     }
 
     async fn declare_internal_exchange(&self, name: &str) -> Result<()> {
-        self.declare(&Object::Exchange { name: name.into(), kind: lapin::ExchangeKind::Fanout }).await
+        self.call(|state| {
+            let new = !state.exchanges.contains_key(name);
+            state.declare(&Object::Exchange { name: name.into(), kind: ExchangeKind::Fanout })?;
+            state.exchanges.entry(name.into()).and_modify(|exchange| exchange.internal |= new);
+            Ok(())
+        })
     }
 
     async fn may_publish(&self, _exchange: &str, _readable: &str) -> Result<()> {
         self.barrier().await
     }
 
-    async fn try_publish(&self, exchange: &str, _user_id: Option<&str>) -> Result<()> {
-        self.call(|state| state.route(&Envelope { exchange: exchange.into(), ..Envelope::default() }).map(drop))
+    async fn try_publish(&self, exchange: &str, user_id: Option<&str>) -> Result<()> {
+        let properties = user_id.map(|user| BasicProperties::default().with_user_id(user.into())).unwrap_or_default();
+        self.call(|state| {
+            state.admit(&Envelope { exchange: exchange.into(), properties, ..Envelope::default() }).map(drop)
+        })
     }
 
     fn login(&self) -> String {
-        "guest".into()
+        USER.into()
     }
 
     async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries> {
-        let (sender, receiver) = flume::unbounded();
-        let credit = if prefetch == 0 { usize::MAX } else { prefetch.into() };
-        self.call(|state| {
-            state.queue(queue)?.check_consumer(queue, &arguments)?;
-            let consumer = Consumer { id: state.next_id(), channel: self.id, credit, offset: 0, sender };
-            state.queue(queue)?.consumers.push_back(consumer);
-            Ok(receiver.into_stream().boxed())
-        })
+        self.call(|state| Ok(state.consume(self.id, queue, prefetch, &arguments)?.into_stream().boxed()))
     }
 
     async fn cancel(&self) -> Result<()> {
@@ -215,7 +254,7 @@ impl Channel for FakeChannel {
     fn ack(&self, receipt: Receipt, multiple: bool) {
         let _closed = self.call(|state| match state.take_fault(|fault| fault == Fault::LoseAck) {
             Some(_) => {
-                state.drop_connections();
+                self.client.disconnect(state);
                 Ok(())
             }
             None => state.ack(self.id, receipt.0, multiple),
