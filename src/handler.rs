@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
@@ -36,6 +37,20 @@ pub trait Handler: Send + Sync + 'static {
 
     #[doc(hidden)]
     fn start(&self, message: Message) -> Result<BoxFuture<'static, Result<(), Self::Error>>, DecodeError>;
+
+    #[doc(hidden)]
+    fn as_batch(&self) -> Option<&dyn BatchHandler<Self::Error>> {
+        None
+    }
+}
+
+#[doc(hidden)]
+pub trait BatchHandler<E>: Send + Sync {
+    /// The most messages in a batch, and the longest wait for it to fill.
+    fn limits(&self) -> (usize, Duration);
+
+    /// Gives the messages that failed, by their index, or an error of the whole batch.
+    fn start(&self, messages: Vec<Message>) -> BoxFuture<'static, Result<Vec<(usize, E)>, E>>;
 }
 
 impl<F, Fut, E> Handler for F

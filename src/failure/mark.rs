@@ -65,6 +65,10 @@ pub trait ResultExt<T, Kind> {
     /// Transient, and the next attempt must wait at least this long, as after an HTTP `Retry-After`.
     /// More than 24 hours counts as 24.
     fn retry_after(self, wait: Duration) -> Result<T, Marked>;
+
+    /// Not yet: run the message again after this long, at no cost in attempts. For a rate limit, or a row that is not
+    /// there yet. [`RetryPolicy`](crate::RetryPolicy) limits the total wait. See also [`Marked::snooze`].
+    fn snooze(self, wait: Duration) -> Result<T, Marked>;
 }
 
 impl<T, Kind: 'static, E: HandlerError<Kind>> ResultExt<T, Kind> for Result<T, E> {
@@ -79,6 +83,10 @@ impl<T, Kind: 'static, E: HandlerError<Kind>> ResultExt<T, Kind> for Result<T, E
     fn retry_after(self, wait: Duration) -> Result<T, Marked> {
         self.map_err(|error| Marked::new(error, Class::Transient, Some(wait)))
     }
+
+    fn snooze(self, wait: Duration) -> Result<T, Marked> {
+        self.retry_after(wait).map_err(|marked| Marked(Mark { snooze: true, ..marked.0 }))
+    }
 }
 
 /// An error with a class, made by [`ResultExt`]. It keeps its class under context and inside other errors.
@@ -88,6 +96,8 @@ pub struct Marked(Mark);
 pub(super) struct Mark {
     pub class: Class,
     pub wait: Option<Duration>,
+    /// The wait costs no attempt.
+    pub snooze: bool,
     pub type_name: &'static str,
     error: Box<dyn HandlerError<Erased>>,
 }
@@ -108,9 +118,37 @@ impl<E: fmt::Debug> fmt::Debug for Holder<E> {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the handler is not ready for this message")]
+struct Snoozed;
+
 impl Marked {
+    /// Like [`ResultExt::snooze`], where there is no error to mark.
+    ///
+    /// ```
+    /// use lapin_poison_guard::{Marked, Message};
+    /// use std::time::Duration;
+    ///
+    /// # fn is_paid(_: &Message) -> bool { true }
+    /// async fn ship(message: Message) -> anyhow::Result<()> {
+    ///     if !is_paid(&message) {
+    ///         return Err(Marked::snooze(Duration::from_secs(30)).into());
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn snooze(wait: Duration) -> Self {
+        Self(Mark { snooze: true, ..Self::new(Snoozed, Class::Transient, Some(wait)).0 })
+    }
+
     fn new<Kind, E: HandlerError<Kind>>(error: E, class: Class, wait: Option<Duration>) -> Self {
-        Self(Mark { class, wait, type_name: std::any::type_name::<E>(), error: Box::new(Holder(error, E::as_error)) })
+        Self(Mark {
+            class,
+            wait,
+            snooze: false,
+            type_name: std::any::type_name::<E>(),
+            error: Box::new(Holder(error, E::as_error)),
+        })
     }
 }
 

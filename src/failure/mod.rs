@@ -85,6 +85,9 @@ pub struct Failure {
     safe_reason: Option<String>,
     pub(crate) detail: Option<String>,
     pub(crate) requested_wait: Option<Duration>,
+    /// The handler asked to wait this long at no cost in attempts.
+    #[allow(dead_code)]
+    pub(crate) snooze: Option<Duration>,
 }
 
 impl Failure {
@@ -102,12 +105,14 @@ impl Failure {
             safe_reason: None,
             detail: None,
             requested_wait: None,
+            snooze: None,
         }
     }
 
     /// `class` is a classifier's verdict on `error`, whose type has the name `type_name`.
     pub(crate) fn of_error(error: &(dyn Error + 'static), type_name: &'static str, class: Class) -> Self {
         let class = if class == Class::Unknown { classify::evident(error) } else { class };
+        let mark = chain(error).find_map(|link| link.downcast_ref::<mark::Mark>());
         Self {
             class,
             name: describe::name(error, type_name),
@@ -116,6 +121,7 @@ impl Failure {
             safe_reason: chain(error).find_map(describe::without_values),
             detail: None,
             requested_wait: chain(error).find_map(|link| link.downcast_ref::<mark::Mark>()?.wait),
+            snooze: mark.filter(|mark| mark.snooze && class != Class::NonRetryable).and_then(|mark| mark.wait),
         }
     }
 
@@ -146,6 +152,15 @@ impl Failure {
     /// Adds the error's `Debug` form. Resolving a backtrace is slow, so only a last attempt does this.
     pub(crate) fn add_detail(&mut self, error: &dyn fmt::Debug) {
         self.detail = Some(bounded(DETAIL_CHARS, format_args!("{error:?}")));
+    }
+
+    /// Passes each text that came from the error through `redact`.
+    #[allow(dead_code)]
+    pub(crate) fn rewrite(&mut self, redact: impl Fn(&str) -> String) {
+        let rewritten = |limit, text: &str| bounded(limit, format_args!("{}", redact(text)));
+        self.reason = rewritten(REASON_CHARS, &self.reason);
+        self.safe_reason = self.safe_reason.as_deref().map(|text| rewritten(REASON_CHARS, text));
+        self.detail = self.detail.as_deref().map(|text| rewritten(DETAIL_CHARS, text));
     }
 
     /// The reason, without what a decoder quoted from the body.
