@@ -1,5 +1,6 @@
 //! What the guard can call: async functions of a message, or of a decoded body and a message.
 
+use std::borrow::Cow;
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use serde_json::error::Category;
 
-use crate::{DecodeError, Message};
+use crate::{DecodeError, Message, body};
 
 /// An `async fn(Message) -> Result<(), E>`, a closure like it, or what [`json`] and [`decode`] return.
 ///
@@ -74,7 +75,7 @@ pub struct Decoding<T, F> {
 }
 
 /// Decodes each body as JSON before `handler` runs. A body that does not decode is quarantined on attempt 1, with
-/// the field and position in the reason. A byte-order mark is ignored.
+/// the field and position in the reason. It reads a body as [`Message::json`] does.
 pub fn json<T, F, Fut, E>(handler: F) -> Decoding<T, F>
 where
     T: DeserializeOwned + 'static,
@@ -82,10 +83,10 @@ where
     F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(), E>> + Send + 'static,
 {
-    Decoding { decoder: Arc::new(from_json), handler }
+    Decoding { decoder: Arc::new(Message::json), handler }
 }
 
-/// Like [`json`], with another codec.
+/// Like [`json`], with another codec. That gets the bytes as they came: see [`decode_message`] for compressed ones.
 ///
 /// ```
 /// # use lapin_poison_guard::{Message, PoisonGuard, decode};
@@ -102,10 +103,33 @@ where
     F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(), E>> + Send + 'static,
 {
-    let decoder = move |message: &Message| {
-        decoder(message.body())
-            .map_err(|error| failed(message, "Decode::Codec", "the body does not decode", error.into()))
-    };
+    decode_message(move |message| decoder(message.body()), handler)
+}
+
+/// Like [`decode`], for a codec that needs the message's properties, or its body decompressed.
+///
+/// ```
+/// # use lapin_poison_guard::{Message, PoisonGuard, decode_message};
+/// fn read(message: &Message) -> Result<Vec<u32>, Box<dyn std::error::Error + Send + Sync>> {
+///     match message.properties().content_type().as_ref().map(|name| name.as_str()) {
+///         Some("application/msgpack") => Ok(rmp_serde::from_slice(&message.decompressed_body()?)?),
+///         _ => Ok(message.json()?),
+///     }
+/// }
+/// # async fn handle(_: Vec<u32>, _: Message) -> anyhow::Result<()> { Ok(()) }
+///
+/// let guard = PoisonGuard::new(decode_message(read, handle));
+/// ```
+pub fn decode_message<T, D, F, Fut, E>(
+    decoder: impl Fn(&Message) -> Result<T, D> + Send + Sync + 'static,
+    handler: F,
+) -> Decoding<T, F>
+where
+    D: Into<Box<dyn Error + Send + Sync>>,
+    F: FnOnce(T, Message) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<(), E>> + Send + 'static,
+{
+    let decoder = move |message: &Message| decoder(message).map_err(|error| codec_failed(message, error.into()));
     Decoding { decoder: Arc::new(decoder), handler }
 }
 
@@ -123,13 +147,8 @@ impl<T: 'static, F> Decoding<T, F> {
     {
         let decoder = move |message: &Message| {
             let value = (self.decoder)(message)?;
-            let summary = || "the body is not valid".into();
-            check(&value).map_err(|error| DecodeError {
-                name: "Decode::Invalid",
-                summary: summary(),
-                position: None,
-                source: error.into(),
-            })?;
+            check(&value)
+                .map_err(|error| DecodeError::new("Decode::Invalid", "the body is not valid".into(), error))?;
             Ok(value)
         };
         Self { decoder: Arc::new(decoder), handler: self.handler }
@@ -154,31 +173,61 @@ impl<T, F> fmt::Debug for Decoding<T, F> {
     }
 }
 
-fn from_json<T: DeserializeOwned>(message: &Message) -> Result<T, DecodeError> {
-    let body = message.body().strip_prefix("\u{feff}".as_bytes()).unwrap_or(message.body());
-    serde_json::from_slice(body).map_err(|error| {
-        let position = Some((error.line(), error.column()));
-        if error.classify() != Category::Data {
-            return DecodeError { position, ..failed(message, "Decode::Syntax", "the body is not JSON", error.into()) };
-        }
-        // Tracking the path is slow, so only a failure pays for it. A path may hold a map's keys, which are
-        // the body's own text, so it stays out of the summary.
-        let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(body));
-        let source = tracked.err().map_or_else(|| error.into(), Into::into);
-        DecodeError { position, ..failed(message, "Decode::Schema", "the body does not fit the schema", source) }
-    })
+impl Message {
+    /// Decodes the body as JSON, for a queue with several kinds of message. Returned from a handler, the error
+    /// quarantines the message at once, with the field and position in the reason.
+    ///
+    /// It undoes a declared compression and charset first, as far as
+    /// [`max_body_size`](crate::PoisonGuard::max_body_size) allows.
+    ///
+    /// ```
+    /// # use lapin_poison_guard::{Message, ResultExt};
+    /// # async fn create(_: Vec<String>) -> anyhow::Result<()> { Ok(()) }
+    /// # async fn cancel(_: u64) -> anyhow::Result<()> { Ok(()) }
+    /// async fn handle(message: Message) -> anyhow::Result<()> {
+    ///     match message.routing_key() {
+    ///         "order.created" => create(message.json()?).await,
+    ///         "order.cancelled" => cancel(message.json()?).await,
+    ///         other => Ok(Err(anyhow::anyhow!("no handler for {other:?}")).non_retryable()?),
+    ///     }
+    /// }
+    /// ```
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
+        let body = body::to_utf8(self.body(), self.properties(), self.max_body_size())?;
+        serde_json::from_slice(&body).map_err(|error| {
+            let position = Some((error.line(), error.column()));
+            let failure = if error.classify() == Category::Data {
+                // Tracking the path is slow, so only a failure pays for it. A path may hold a map's keys, which are
+                // the body's own text, so it stays out of the summary.
+                let tracked =
+                    serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(&body));
+                let source: Box<dyn Error + Send + Sync> = tracked.err().map_or_else(|| error.into(), Into::into);
+                DecodeError::new("Decode::Schema", "the body does not fit the schema".into(), source)
+            } else if let Some(name) = body::unknown_encoding(self.properties()) {
+                DecodeError::encoding(format!("the body is not JSON, and has the unknown encoding {name:?}"), error)
+            } else {
+                DecodeError::new("Decode::Syntax", "the body is not JSON".into(), error)
+            };
+            DecodeError { position, ..failure }
+        })
+    }
+
+    /// The body with its declared compression undone, as far as [`max_body_size`](crate::PoisonGuard::max_body_size)
+    /// allows. For codecs other than JSON, as in [`decode_message`].
+    pub fn decompressed_body(&self) -> Result<Cow<'_, [u8]>, DecodeError> {
+        body::decompress(self.body(), self.properties(), self.max_body_size())
+    }
 }
 
 /// A compressed body fails in a way that would puzzle, so its encoding is named.
-fn failed(message: &Message, name: &'static str, summary: &str, source: Box<dyn Error + Send + Sync>) -> DecodeError {
-    let plain =
-        |encoding: &&str| ["", "identity", "utf-8", "utf8"].iter().any(|name| encoding.eq_ignore_ascii_case(name));
-    let declared = message.properties().content_encoding().as_ref().map(|encoding| encoding.as_str());
-    match declared.filter(|encoding| !plain(encoding)) {
-        Some(encoding) => {
-            let summary = format!("{summary} (its content encoding is {encoding:?})");
-            DecodeError { name: "Decode::Encoding", summary, position: None, source }
-        }
-        None => DecodeError { name, summary: summary.into(), position: None, source },
+fn codec_failed(message: &Message, source: Box<dyn Error + Send + Sync>) -> DecodeError {
+    let source = match source.downcast() {
+        Ok(error) => return *error,
+        Err(source) => source,
+    };
+    let summary = "the body does not decode";
+    match body::declared_compression(message.properties()).or(body::unknown_encoding(message.properties())) {
+        Some(name) => DecodeError::encoding(format!("{summary} (its content encoding is {name:?})"), source),
+        None => DecodeError::new("Decode::Codec", summary.into(), source),
     }
 }

@@ -39,6 +39,7 @@
 //! | `cli` | the `poison-guard` command |
 //! | `rustls--ring`, `rustls-native-certs`, `native-tls` and lapin's other TLS features | `amqps://` |
 
+mod body;
 mod broker;
 mod copy;
 pub mod dlq;
@@ -66,7 +67,7 @@ pub use failure::{
     Cause, Class, Classifier, DecodeError, Failure, HandlerError, IntoClassifier, Marked, ResultExt, Rules,
 };
 pub use guard::{OnPoison, PoisonGuard};
-pub use handler::{Decoding, Handler, decode, json};
+pub use handler::{Decoding, Handler, decode, decode_message, json};
 pub use message::Message;
 pub use observe::{Event, Outcome, Summary};
 pub use policy::RetryPolicy;

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fmt;
 
-/// A body could not be decoded, or failed validation, so the handler never saw it. It is non-retryable.
+/// A body could not be decoded, or failed validation. It is non-retryable.
 #[derive(Debug)]
 pub struct DecodeError {
     /// The `dlq-exception-class`.
@@ -13,6 +13,27 @@ pub struct DecodeError {
     /// The line and column in JSON, for the log. The source gives them too, but may quote a value.
     pub(crate) position: Option<(usize, usize)>,
     pub(crate) source: Box<dyn Error + Send + Sync>,
+}
+
+const TOO_LARGE: &str = "TooLarge";
+
+impl DecodeError {
+    pub(crate) fn new(name: &'static str, summary: String, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self { name, summary, position: None, source: source.into() }
+    }
+
+    pub(crate) fn encoding(summary: String, source: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self::new("Decode::Encoding", summary, source)
+    }
+
+    pub(crate) fn too_large(limit: usize) -> Self {
+        let summary = format!("the body expands to over the limit of {limit} bytes");
+        Self::new(TOO_LARGE, summary, "`max_body_size` sets that limit")
+    }
+
+    pub(crate) fn is_too_large(&self) -> bool {
+        self.name == TOO_LARGE
+    }
 }
 
 impl fmt::Display for DecodeError {

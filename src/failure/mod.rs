@@ -30,7 +30,7 @@ pub enum Cause {
     Panic,
     /// The process died twice while running it alone.
     Crash,
-    /// Its body is over the size limit.
+    /// Its body is over the size limit, as it came or once decompressed.
     TooLarge,
     /// lapin could not parse its properties or its route.
     Undecodable,
@@ -112,12 +112,17 @@ impl Failure {
     /// `class` is a classifier's verdict on `error`, whose type has the name `type_name`.
     pub(crate) fn of_error(error: &(dyn Error + 'static), type_name: &'static str, class: Class) -> Self {
         let class = if class == Class::Unknown { classify::evident(error) } else { class };
+        let too_large = chain(error).any(|link| link.downcast_ref().is_some_and(DecodeError::is_too_large));
         let mark = chain(error).find_map(|link| link.downcast_ref::<mark::Mark>());
         Self {
             class,
             name: describe::name(error, type_name),
             reason: describe::reason(error),
-            cause: if class == Class::NonRetryable { Cause::NonRetryable } else { Cause::Exhausted },
+            cause: match class {
+                Class::NonRetryable if too_large => Cause::TooLarge,
+                Class::NonRetryable => Cause::NonRetryable,
+                _ => Cause::Exhausted,
+            },
             safe_reason: chain(error).find_map(describe::without_values),
             detail: None,
             requested_wait: chain(error).find_map(|link| link.downcast_ref::<mark::Mark>()?.wait),

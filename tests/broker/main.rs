@@ -2,6 +2,7 @@
 
 mod acks;
 mod alone;
+mod bodies;
 mod connection;
 #[cfg(unix)]
 mod examples;

@@ -223,7 +223,7 @@ async fn json_that_cannot_be_used_is_quarantined_at_once_with_the_place_of_the_f
             (br#"{"lines":[{"quantity":1},{"quantity":"two"}]}"#, "non-retryable", "lines[1].quantity"),
             (br#"{"items":[]}"#, "non-retryable", "missing field `lines`"),
             (deep.as_bytes(), "non-retryable", "recursion limit"),
-            (b"\x1f\x8b\x08\x00\x00\x00", "non-retryable", "content encoding is \"gzip\""),
+            (b"\x1f\x8b\x08\x00\x00\x00", "non-retryable", "declared as \"gzip\", but does not decompress"),
             (large.as_bytes(), "too-large", "20014 bytes, over the limit of 20000"),
         ];
         rig.publish("\u{feff}{\"lines\":[]}").await;

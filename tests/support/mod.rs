@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
+pub mod bodies;
+
 use std::fmt::Debug;
 use std::sync::Mutex;
 use std::time::Duration;
