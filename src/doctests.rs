@@ -23,3 +23,7 @@ struct Retries;
 
 #[doc = include_str!("../docs/testing.md")]
 struct Testing;
+
+#[cfg(feature = "ui")]
+#[doc = include_str!("../docs/ui.md")]
+struct Ui;

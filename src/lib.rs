@@ -36,6 +36,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `metrics` | counters, gauges and histograms, through the `metrics` facade |
+//! | `ui` | a web page for dead letters, as an axum `Router` |
 //! | `cli` | the `poison-guard` command |
 //! | `rustls--ring`, `rustls-native-certs`, `native-tls` and lapin's other TLS features | `amqps://` |
 
@@ -58,6 +59,8 @@ mod quarantine;
 mod repair;
 pub mod testing;
 mod topology;
+#[cfg(feature = "ui")]
+pub mod ui;
 
 pub use lapin;
 

@@ -36,6 +36,8 @@ mod record;
 mod replay;
 mod route;
 mod select;
+#[cfg(feature = "ui")]
+pub(crate) mod snapshot;
 mod stats;
 mod text;
 mod trail;

@@ -153,6 +153,8 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Serve a web page for dead letters, and print its link
+    Ui(crate::ui::Args),
     /// Print a script that completes this command's arguments in a shell
     Completions {
         /// The shell

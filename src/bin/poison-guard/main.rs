@@ -7,6 +7,7 @@ mod exec;
 mod guard;
 mod look;
 mod print;
+mod ui;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -87,6 +88,7 @@ impl Session {
             Command::Audit { look, original: Some(id) } => self.original(&look.dlq, &id).await,
             Command::Parked(look) => self.parked(look).await,
             Command::Check { guard, max_depth } => self.check(&guard, max_depth).await,
+            Command::Ui(args) => self.ui(args).await,
             Command::Overview => self.overview().await,
             Command::Protect { guard, yes, dry_run } => {
                 self.protect(&guard, &args::Consent { yes, dry_run, why: String::new() }).await

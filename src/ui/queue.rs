@@ -1,0 +1,92 @@
+//! One DLQ: the look and the audit trail that all its viewers share.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::MutexGuard;
+
+use super::Ui;
+use super::cached::{Cached, State};
+use super::problem::Problem;
+use crate::dlq::snapshot::Snapshot;
+use crate::dlq::{Action, Dlq, Filter};
+
+pub struct Queue {
+    pub name: String,
+    /// That of the look, if one is being taken.
+    pub progress: Progress,
+    ui: Arc<Ui>,
+    reading: tokio::sync::Mutex<()>,
+    look: Cached<Snapshot>,
+    audit: Cached<Vec<Action>>,
+}
+
+/// The latest report of [`Dlq::on_progress`].
+#[derive(Clone, Default)]
+pub struct Progress(Arc<Mutex<(&'static str, u64, u64)>>);
+
+impl Progress {
+    pub const CONNECTING: &str = "connecting";
+    pub const QUEUED: &str = "queued";
+
+    pub fn get(&self) -> (&'static str, u64, u64) {
+        *self.0.lock().unwrap()
+    }
+
+    fn set(&self, work: &'static str, done: u64, total: u64) {
+        *self.0.lock().unwrap() = (work, done, total);
+    }
+}
+
+impl Queue {
+    pub fn new(ui: Arc<Ui>, name: &str) -> Self {
+        let (progress, reading, look, audit) = Default::default();
+        Self { name: name.into(), ui, progress, reading, look, audit }
+    }
+
+    /// Connects once no other look or change of ours reads the queue: each would hide messages from the other.
+    pub async fn open(&self, progress: &Progress) -> Result<(Dlq, MutexGuard<'_, ()>), Problem> {
+        progress.set(Progress::QUEUED, 0, 0);
+        let reading = self.reading.lock().await;
+        progress.set(Progress::CONNECTING, 0, 0);
+        let (dlq, progress) = (self.ui.connect(&self.name).await?, progress.clone());
+        Ok((dlq.on_progress(move |work, done, total| progress.set(work, done, total)), reading))
+    }
+
+    /// The shared look. One is taken if there is none, or after a change unless it could spend a delivery limit.
+    pub async fn look(self: &Arc<Self>) -> State<Snapshot> {
+        let due = |look: &State<_>| look.is_missing() || (look.outdated && !self.ui.risk_delivery_limit);
+        self.look.get(due, self.clone().take_look()).await
+    }
+
+    pub async fn look_again(self: &Arc<Self>) {
+        self.audit.mark_outdated();
+        self.look.get(|_| true, self.clone().take_look()).await;
+    }
+
+    /// The audit trail. Reading it touches no message, so it is read again once it has this age.
+    pub async fn audit(self: &Arc<Self>, age: Duration) -> State<Vec<Action>> {
+        let (ui, name) = (self.ui.clone(), self.name.clone());
+        let read = async move {
+            let dlq = ui.connect(&name).await?;
+            let actions = dlq.audit(&Filter::default()).await;
+            dlq.close().await;
+            Ok(actions?)
+        };
+        self.audit.get(|audit| audit.is_missing() || audit.outdated || audit.is_older_than(age), read).await
+    }
+
+    pub fn record_change(&self, touched_messages: bool) {
+        self.audit.mark_outdated();
+        if touched_messages {
+            self.look.mark_outdated();
+        }
+    }
+
+    async fn take_look(self: Arc<Self>) -> Result<Snapshot, Problem> {
+        let (dlq, _reading) = self.open(&self.progress).await?;
+        let snapshot = Snapshot::take(&dlq).await;
+        dlq.close().await;
+        Ok(snapshot?)
+    }
+}
