@@ -10,6 +10,7 @@ mod examples;
 mod log;
 mod messages;
 mod outcomes;
+mod recipes;
 mod script;
 mod start_up;
 #[path = "../support/mod.rs"]

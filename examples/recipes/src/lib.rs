@@ -1,5 +1,9 @@
-//! Recipes to copy, each with its test. docs/classifying.md and docs/monitoring.md introduce them.
+//! Recipes to copy, each with its test, here or in tests/broker/recipes.rs.
+//! docs/classifying.md and docs/monitoring.md introduce them.
 
 pub mod database;
 pub mod http;
+pub mod publish;
+pub mod rate_limit;
+pub mod rpc;
 pub mod trace;
