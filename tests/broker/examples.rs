@@ -44,6 +44,14 @@ async fn the_quickstart_runs_on_rabbitmq_and_then_again() {
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]
+async fn the_quickstart_runs_under_a_length_limit_on_all_queues_needs_ctl() {
+    let tenant = crate::policies::limited(".*", 6).await;
+    assert_quickstart_shows_each_order(example("quickstart").await.env("AMQP_URL", &tenant.url)).await;
+    tenant.remove().await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
 async fn on_sigterm_the_wrap_example_finishes_its_order_and_hands_back_the_rest() {
     let rig = Rig::new(Kind::Quorum).await;
     rig.publish("not an order").await;

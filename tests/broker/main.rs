@@ -10,6 +10,7 @@ mod examples;
 mod log;
 mod messages;
 mod outcomes;
+mod policies;
 mod recipes;
 mod script;
 mod start_up;
