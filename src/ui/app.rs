@@ -1,6 +1,6 @@
 //! What all requests share.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use super::cached::{Cached, State};
 use super::change::Changes;
 use super::problem::Problem;
 use super::queue::Queue;
-use crate::dlq::{Error, Overview, worst_first};
+use crate::dlq::{Error, Finding, Health, Overview, worst_first};
 
 pub const OVERVIEW_AGE: Duration = Duration::from_secs(5);
 
@@ -38,7 +38,8 @@ impl App {
 
     /// It takes no look, and so is renewed while someone watches.
     pub async fn listing(&self) -> State<Listing> {
-        self.listing.get(|state| state.is_missing() || state.is_older_than(OVERVIEW_AGE), list(self.ui.clone())).await
+        let list = list(self.ui.clone(), self.queues.lock().unwrap().values().cloned().collect());
+        self.listing.get(|state| state.is_missing() || state.is_older_than(OVERVIEW_AGE), list).await
     }
 
     /// The DLQ of this name, if it is one that the pages show.
@@ -70,7 +71,9 @@ impl App {
     }
 }
 
-async fn list(ui: Arc<Ui>) -> Result<Listing, Problem> {
+async fn list(ui: Arc<Ui>, open: Vec<Arc<Queue>>) -> Result<Listing, Problem> {
+    let being_read = || open.iter().filter(|queue| queue.is_being_read()).map(|queue| &queue.name);
+    let mut held: HashSet<_> = being_read().collect();
     let (mut listing, mut unlisted) = (Listing::default(), ui.queues.clone());
     #[cfg(feature = "management")]
     if let Some(management) = &ui.management {
@@ -92,6 +95,14 @@ async fn list(ui: Arc<Ui>) -> Result<Listing, Problem> {
             Ok(row) => listing.rows.push(row),
             Err(unchecked) => listing.unchecked.push(unchecked),
         }
+    }
+    held.extend(being_read());
+    for row in &mut listing.rows {
+        // Its count would be too low, and a full queue could pass for a healthy one.
+        let Some(name) = row.dlq.clone().filter(|dlq| held.contains(dlq)) else { continue };
+        let (health, note) = (Health::Warning, Some("is being read, so it cannot be counted".into()));
+        row.findings.push(Finding { kind: "queue", name, health, ready: None, consumers: None, note, fix: None });
+        (row.dead, row.health) = (None, row.health.max(health));
     }
     worst_first(&mut listing.rows);
     Ok(listing)

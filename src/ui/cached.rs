@@ -89,8 +89,8 @@ impl<T: Send + Sync + 'static> Cached<T> {
         self.0.subscribe().wait_for(|state| !state.loading).await.expect("`self` is the sender").clone()
     }
 
-    pub fn mark_outdated(&self) {
-        self.0.send_modify(|state| state.outdated = true);
+    pub fn set_outdated(&self, outdated: bool) {
+        self.0.send_modify(|state| state.outdated = outdated);
     }
 
     async fn store(states: watch::Sender<State<T>>, load: tokio::task::JoinHandle<Result<T, Problem>>) {

@@ -59,8 +59,20 @@ impl Queue {
         self.look.get(due, self.clone().take_look()).await
     }
 
+    /// The look and its time, for a request that has no page to show progress on, and so waits for a first one.
+    pub async fn snapshot(self: &Arc<Self>) -> Result<(Arc<Snapshot>, u64), Problem> {
+        let look = self.look().await;
+        let look = if look.value.is_some() { look } else { self.look.loaded().await };
+        Ok((look.value.ok_or_else(|| look.problem.expect("a load ends with a value or a problem"))?, look.at))
+    }
+
+    /// Whether a look or a change of ours holds messages, which the broker then does not count.
+    pub fn is_being_read(&self) -> bool {
+        self.reading.try_lock().is_err()
+    }
+
     pub async fn look_again(self: &Arc<Self>) {
-        self.audit.mark_outdated();
+        self.audit.set_outdated(true);
         self.look.get(|_| true, self.clone().take_look()).await;
     }
 
@@ -77,14 +89,16 @@ impl Queue {
     }
 
     pub fn record_change(&self, touched_messages: bool) {
-        self.audit.mark_outdated();
+        self.audit.set_outdated(true);
         if touched_messages {
-            self.look.mark_outdated();
+            self.look.set_outdated(true);
         }
     }
 
     async fn take_look(self: Arc<Self>) -> Result<Snapshot, Problem> {
         let (dlq, _reading) = self.open(&self.progress).await?;
+        // It sees the changes that it had to wait for.
+        self.look.set_outdated(false);
         let snapshot = Snapshot::take(&dlq).await;
         dlq.close().await;
         Ok(snapshot?)

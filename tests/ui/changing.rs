@@ -46,7 +46,10 @@ async fn a_slow_replay_shows_its_progress_and_can_be_stopped(world: World) {
     site.post(preview.url.as_str(), &[("why", "slowly"), ("rate", "5")]).await;
     // No page is open meanwhile.
     world.wait_for(&world.queue, |depth| depth >= 2).await;
-    site.until(&site.url("queues", &[]), |page| page.text().contains("of 400 done")).await;
+    site.until(&site.url("queues", &[]), |page| {
+        page.text().contains("of 400 done") && page.text().contains("is being read")
+    })
+    .await;
 
     site.post(next.url.as_str(), &[("why", "too soon")]).await;
     let waiting = site.until(next.url.as_str(), |page| page.text().contains("Waiting for another change")).await;

@@ -58,6 +58,7 @@ async fn an_export_is_that_of_the_library(world: World) {
     let mut expected = Vec::new();
     world.with((0..12).map(large)).await.export(&crate::world::class("Odd"), &mut expected).await.unwrap();
     let site = Site::of(&world).await;
+    assert_eq!(site.get("export", &[]).await.html.lines().count(), 12, "it waits for the first look");
     let detail = format!("dlq-failure-detail={}", "3 at frame\n".repeat(400));
     assert_eq!(site.get("failures", &[("header", &detail)]).await.listed(), [id(3).to_string()]);
     let export = site.get("export", &[("class", "Odd")]).await;

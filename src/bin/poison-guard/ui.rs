@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use lapin_poison_guard::ui::{Server, Ui, User};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 
 use crate::{Exit, Result, Session};
 
@@ -44,7 +45,7 @@ impl Session {
         let user = User::new(if args.demo { "demo".into() } else { crate::operator() });
         let server = Server::new(ui, listener, user)?;
         let server = args.allow_host.iter().fold(server, Server::allow_host);
-        let interrupt = interrupt()?;
+        let (first, interrupted) = (interrupt()?, CancellationToken::new());
         writeln!(self.out(), "{}", server.link())?;
         self.tell(match (args.demo, args.allow_changes) {
             (true, _) => "This is a demo on a broker in memory. Change what you like. Ctrl-C ends it.",
@@ -56,8 +57,18 @@ impl Session {
         if !address.ip().is_loopback() {
             self.tell("warning: the link and the messages cross the network unencrypted; prefer an SSH tunnel");
         }
-        server.run(interrupt).await?;
-        Ok(Exit::Done)
+        // A change cannot stop while the broker is silent, so a second signal does not wait for it.
+        let second = async {
+            first.await;
+            let second = interrupt()?;
+            interrupted.cancel();
+            second.await;
+            Err("ended before a change had stopped; nothing is lost, and the audit trail tells how far it got".into())
+        };
+        tokio::select! {
+            result = server.run(interrupted.cancelled()) => Ok(result.map(|()| Exit::Done)?),
+            result = second => result,
+        }
     }
 
     fn pages(&self, args: &Args) -> Result<Ui> {

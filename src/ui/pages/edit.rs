@@ -1,13 +1,11 @@
 //! The form for an edit: of one message's body and headers, or of the headers of many.
 
-use std::sync::Arc;
-
 use maud::{Markup, html};
 
 use super::frame::Page;
 use super::message::fields;
 use super::parts::{self, brief, counted, field, prose};
-use super::{Answer, Visit, blocking, export};
+use super::{Answer, Visit, blocking};
 use crate::dlq::snapshot::Snapshot;
 use crate::dlq::{Edit, Entry};
 use crate::header::Lookup;
@@ -21,12 +19,12 @@ pub async fn show(mut visit: Visit) -> Answer {
     if let Some(id) = visit.params.get("draft") {
         visit.params = visit.app.changes.find(id)?.request.clone();
     }
-    let (snapshot, _) = export::snapshot(&visit.queue().await?).await?;
+    let (snapshot, _) = visit.queue().await?.snapshot().await?;
     blocking(move || Ok(page(&visit, &snapshot, None)?.respond(&visit))).await
 }
 
 /// The form, with what the request has already typed into it.
-pub fn page(visit: &Visit, snapshot: &Arc<Snapshot>, problem: Option<&Problem>) -> Result<Page, Problem> {
+pub fn page(visit: &Visit, snapshot: &Snapshot, problem: Option<&Problem>) -> Result<Page, Problem> {
     let (params, selection) = (&visit.params, visit.params.selection());
     let (selected, _) = snapshot.select(&selection.filter()?)?;
     let one = if let [position] = selected[..] { Some(snapshot.load(position)?) } else { None };

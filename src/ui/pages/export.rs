@@ -1,30 +1,18 @@
 //! Downloads. They come from the look, so they touch no message.
 
-use std::sync::Arc;
-
 use axum::body::Body;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::stream;
 
 use super::{Answer, Visit, blocking, message};
-use crate::dlq::snapshot::Snapshot;
-use crate::ui::problem::Problem;
-use crate::ui::queue::Queue;
 
 const CHUNK: usize = 256 << 10;
-
-/// The look, for a request that has no page to show its progress on.
-pub async fn snapshot(queue: &Arc<Queue>) -> Result<(Arc<Snapshot>, u64), Problem> {
-    let look = queue.look().await;
-    let unfinished = || Problem::new(StatusCode::CONFLICT, "The queue is still being read. Try again in a moment.");
-    Ok((look.value.ok_or_else(|| look.problem.unwrap_or_else(unfinished))?, look.at))
-}
 
 /// JSON Lines, as `poison-guard export` writes them.
 pub async fn messages(visit: Visit) -> Answer {
     let (queue, filter) = (visit.queue().await?, visit.params.selection().filter()?);
-    let (snapshot, _) = snapshot(&queue).await?;
+    let (snapshot, _) = queue.snapshot().await?;
     let state = blocking(move || Ok((snapshot.select(&filter)?.0.into_iter(), snapshot))).await?;
     let chunks = stream::try_unfold(state, |(mut rest, snapshot)| async {
         let fill = move || {
@@ -41,7 +29,7 @@ pub async fn messages(visit: Visit) -> Answer {
 }
 
 pub async fn body(visit: Visit) -> Answer {
-    let (snapshot, _) = snapshot(&visit.queue().await?).await?;
+    let (snapshot, _) = visit.queue().await?.snapshot().await?;
     blocking(move || {
         let entry = message::find(&snapshot, &visit.params)?;
         let extension = if entry.is_json() { "json" } else { "bin" };

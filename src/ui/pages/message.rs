@@ -9,7 +9,7 @@ use super::frame::look_page;
 use super::parts::{self, ago, brief, counted, empty, lines, number, post, size, time};
 use super::{Answer, Visit, audit, blocking};
 use crate::dlq::snapshot::Snapshot;
-use crate::dlq::{Action, Entry, format_body};
+use crate::dlq::{Action, Entry, Uuid, format_body};
 use crate::header::{self, Lookup};
 use crate::ui::params::Params;
 use crate::ui::problem::Problem;
@@ -26,10 +26,14 @@ const BACKTRACES: [&str; 6] = [
     "rbs2-error-details",
 ];
 
+fn id(params: &Params) -> Result<Uuid, Problem> {
+    params.number("id", "a message's id")?.ok_or_else(|| Problem::bad_input("“id” is missing."))
+}
+
 /// The whole message that the field `id` names.
 pub fn find(snapshot: &Snapshot, params: &Params) -> Result<Entry, Problem> {
-    let id = params.number("id", "a message's id")?;
-    let position = snapshot.messages().iter().position(|stored| Some(stored.entry.id) == id);
+    let id = id(params)?;
+    let position = snapshot.messages().iter().position(|stored| stored.entry.id == id);
     let missing = || Problem::not_found("This message is not in the queue, as it was last seen.");
     Ok(snapshot.load(position.ok_or_else(missing)?)?)
 }
@@ -38,7 +42,7 @@ pub async fn show(visit: Visit) -> Answer {
     let queue = visit.queue().await?;
     let (look, trail) = tokio::join!(queue.look(), queue.audit(Duration::MAX));
     blocking(move || {
-        let id = visit.params.number("id", "a message's id")?.ok_or_else(|| Problem::bad_input("“id” is missing."))?;
+        let id = id(&visit.params)?;
         let actions = trail.value.iter().flat_map(|actions| actions.iter());
         let actions: Vec<_> = actions.filter(|action| action.messages.contains(&id)).collect();
         let found = look.value.as_deref().map(|snapshot| find(snapshot, &visit.params));

@@ -1,16 +1,20 @@
 //! Plans a change from the look, and draws what it will touch.
 
-use axum::response::{IntoResponse, Redirect};
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
+use tokio::runtime::Handle;
 
 use super::list::{headline, message_link};
 use super::parts::{ago, brief, counted, lines, number, time};
-use super::{Answer, Visit, blocking, edit, export, filter, groups};
+use super::{Answer, Visit, blocking, edit, filter, groups};
 use crate::dlq::snapshot::Snapshot;
 use crate::dlq::{Edit, Error, Plan, format_time};
 use crate::ui::change::Work;
 use crate::ui::params::Params;
 use crate::ui::problem::Problem;
+use crate::ui::queue::Queue;
 
 const LISTED: usize = 5;
 const DIFFS: usize = 3;
@@ -20,51 +24,53 @@ const DIFF_BYTES: usize = 128 << 10;
 
 pub async fn create(visit: Visit) -> Answer {
     visit.require_changes()?;
-    let (queue, action) = (visit.queue().await?, visit.params.text("action"));
-    let (work, preview) = if action == "release" {
-        release(&visit.params)?
-    } else {
-        let ((snapshot, at), selection) = (export::snapshot(&queue).await?, visit.params.selection());
-        if snapshot.view.vanished {
-            return Err(Error::Vanished(queue.name.clone()).into());
+    let queue = visit.queue().await?;
+    if visit.params.text("action") == "release" {
+        return Ok(offer(&visit, queue, release(&visit.params)?));
+    }
+    let (snapshot, at) = queue.snapshot().await?;
+    if snapshot.view.vanished {
+        return Err(Error::Vanished(queue.name.clone()).into());
+    }
+    blocking(move || match plan(&visit.params, &snapshot, at) {
+        Ok(planned) => Ok(offer(&visit, queue, planned)),
+        // What was typed must not be lost.
+        Err(problem) if visit.params.text("action") == "edit" => {
+            Ok(edit::page(&visit, &snapshot, Some(&problem))?.respond(&visit))
         }
-        let (look, filter) = (snapshot.clone(), selection.filter()?);
-        // An age would select other messages by the time that the preview's export is followed.
-        let pin = |selection: Params, name, time: Option<u64>| {
-            time.and_then(format_time).map_or(selection.clone(), |time| selection.with(name, time))
-        };
-        let selection = pin(pin(selection, "since", filter.since), "until", filter.until);
-        let (plan, selected) = blocking(move || {
-            let (selected, _) = look.select(&filter)?;
-            Ok((look.plan(filter, &selected), selected))
-        })
-        .await?;
-        if selected.is_empty() {
-            return Err(Problem::not_found(
-                "No message of the latest look is selected, so there is nothing to change.",
-            ));
-        }
-        let scope = scope(&selection, &snapshot, at, &plan, &selected);
-        match action {
-            "replay" => {
-                let preview = html! { (targets(&plan)) (scope) };
-                (Work::Replay(plan), preview)
-            }
-            "discard" => {
-                let preview = html! { (loss(&selection, &plan)) (scope) };
-                (Work::Discard(plan), preview)
-            }
-            "edit" => match diffs(&visit.params, &snapshot, &selected).await {
-                Ok((edit, diffs)) => (Work::Edit(plan, edit), html! { (diffs) (scope) }),
-                Err(problem) => {
-                    return blocking(move || Ok(edit::page(&visit, &snapshot, Some(&problem))?.respond(&visit))).await;
-                }
-            },
-            _ => return Err(Problem::bad_input("“action” must be replay, discard, edit or release.")),
-        }
-    };
+        Err(problem) => Err(problem),
+    })
+    .await
+}
+
+fn offer(visit: &Visit, queue: Arc<Queue>, (work, preview): (Work, Markup)) -> Response {
     let id = visit.app.changes.add(queue, work, visit.params.clone(), preview);
-    Ok(Redirect::to(&Params::default().with("id", id).link("change")).into_response())
+    Redirect::to(&Params::default().with("id", id).link("change")).into_response()
+}
+
+/// `at` is the time of the look.
+fn plan(params: &Params, snapshot: &Snapshot, at: u64) -> Result<(Work, Markup), Problem> {
+    let mut selection = params.selection();
+    let filter = selection.filter()?;
+    // An age would select other messages by the time that someone follows the link to the export.
+    for (name, time) in [("since", filter.since), ("until", filter.until)] {
+        if let Some(time) = time.and_then(format_time) {
+            selection = selection.with(name, time);
+        }
+    }
+    let (selected, _) = snapshot.select(&filter)?;
+    if selected.is_empty() {
+        return Err(Problem::not_found("No message of the latest look is selected, so there is nothing to change."));
+    }
+    let plan = snapshot.plan(filter, &selected);
+    let scope = scope(&selection, snapshot, at, &plan, &selected);
+    let (effect, work) = match params.text("action") {
+        "replay" => (targets(&plan), Work::Replay(plan)),
+        "discard" => (loss(&selection, &plan), Work::Discard(plan)),
+        "edit" => diffs(params, snapshot, &selected).map(|(edit, diffs)| (diffs, Work::Edit(plan, edit)))?,
+        _ => return Err(Problem::bad_input("“action” must be replay, discard, edit or release.")),
+    };
+    Ok((work, html! { (effect) (scope) }))
 }
 
 fn release(params: &Params) -> Result<(Work, Markup), Problem> {
@@ -140,13 +146,12 @@ fn scope(selection: &Params, snapshot: &Snapshot, at: u64, plan: &Plan, selected
     }
 }
 
-async fn diffs(params: &Params, snapshot: &Snapshot, selected: &[usize]) -> Result<(Edit, Markup), Problem> {
+fn diffs(params: &Params, snapshot: &Snapshot, selected: &[usize]) -> Result<(Edit, Markup), Problem> {
     let one = if let [position] = selected { Some(snapshot.load(*position)?) } else { None };
     let (edit, mut diffs) = (edit::read(params, one.as_ref())?, Vec::new());
     for position in selected.iter().take(TRIED) {
-        // An edit of many leaves their bodies alone, so those need not be read.
-        let old = one.as_ref().unwrap_or(&snapshot.messages()[*position].entry);
-        let new = edit.apply(old).await.map_err(Problem::bad_input)?;
+        let old = snapshot.load(*position)?;
+        let new = Handle::current().block_on(edit.apply(&old)).map_err(Problem::bad_input)?;
         diffs.extend(new.map(|new| (old.id, old.diff(&new))));
         if diffs.len() == DIFFS {
             break;
