@@ -1,11 +1,16 @@
 //! Previews, and the changes that follow them.
 
+use std::collections::BTreeSet;
+
+use lapin::BasicProperties;
 use lapin_poison_guard::dlq::Filter;
+use lapin_poison_guard::ui::Ui;
 use lapin_poison_guard::{Message, OnPoison, PoisonGuard, ResultExt};
 use serde_json::json;
 
+use crate::proxy::Proxy;
 use crate::site::Site;
-use crate::support::{Running, header, wait_until};
+use crate::support::{Running, bodies, header, url, wait_until};
 use crate::world::{World, body, id, numbers};
 
 on_both! {
@@ -135,4 +140,38 @@ async fn a_replay_that_cannot_go_well_keeps_its_messages() {
     let ended = site.confirm(&preview, &[("to", &world.queue), ("canary", "1"), ("watch", "10ms")]).await;
     ended.says(200, "Replayed 1 message of 3").says(200, "is its consumer running?");
     assert_eq!(world.bodies(&world.dlq).await, ["from nowhere", "2"]);
+}
+
+#[tokio::test]
+async fn a_compressed_body_is_searched_shown_and_edited_as_its_text() {
+    let world = World::fake();
+    let dlq = world.with_failures(1).await;
+    let gzip = |(_, properties, _): &(_, BasicProperties, _)| properties.content_encoding() == &Some("gzip".into());
+    let (_, properties, compressed) = bodies::published().into_iter().find(gzip).unwrap();
+    world.fake.publish_with(&world.dlq, "", properties, compressed);
+    let site = Site::of(&world).await;
+    let found = site.get("failures", &[("body", "good café")]).await.listed().remove(0);
+    site.get("message", &[("id", &found)]).await.says(200, "decoded from").says(200, "good café");
+    let preview = site.preview("edit", &[("id", &found), ("new-body", "\"good tea\"")]).await;
+    site.confirm(&preview.says(200, "-\"good café\""), &[]).await.says(200, "Edited 1 message");
+    assert_eq!(*dlq.find(found.parse().unwrap()).await.unwrap().content(), *b"\"good tea\"");
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn a_change_that_loses_the_broker_says_so_and_loses_nothing() {
+    let world = World::real().await;
+    world.with_failures(400).await;
+    let proxy = Proxy::to(&url()).await;
+    let site = Site::serve(Ui::new(&proxy.url).queue(&world.dlq).allow_changes(true), &world.dlq).await;
+    let preview = site.preview("replay", &[]).await;
+    site.post(preview.url.as_str(), &[("why", "slowly"), ("rate", "5")]).await;
+    world.wait_for(&world.queue, |depth| depth >= 2).await;
+    proxy.cut();
+    site.ended(&preview).await.says(200, "Replaying 400 messages failed").says(200, "Stopped after");
+    world.wait_for(&world.dlq, |depth| depth > 0).await;
+    let all: BTreeSet<_> =
+        [world.bodies(&world.queue).await, world.bodies(&world.dlq).await].concat().into_iter().collect();
+    assert_eq!(all, numbers(0..400).into_iter().collect());
+    site.get("failures", &[]).await.says(200, &format!("{} dead letters", world.bodies(&world.dlq).await.len()));
 }

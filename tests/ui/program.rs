@@ -90,7 +90,7 @@ async fn a_signal_stops_a_running_change_cleanly() {
     let sent = world.depth(&world.queue).await as u64;
     assert_eq!(world.bodies(&world.dlq).await, numbers(sent..400));
     let action = dlq.audit(&Default::default()).await.unwrap().pop().unwrap();
-    assert!(action.result.is_some() && action.messages.len() as u64 == sent, "{action:?}");
+    assert!(sent < 400 && action.result.is_some() && action.messages.len() as u64 == sent, "{action:?}");
 }
 
 #[tokio::test]
