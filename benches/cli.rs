@@ -1,19 +1,42 @@
 //! Times the `poison-guard` CLI beside the loops that one would write by hand, and measures its memory.
 //!
 //!     AMQP_URL=... cargo bench --features cli --bench cli -- [--messages 100000] [--body 256] [--loop 5000] [--runs 3]
+//!     AMQP_URL=... cargo bench --features cli --bench cli -- --only replay|discard [--messages 100000]
+//!     AMQP_URL=... RABBITMQ_MANAGEMENT_URL=... cargo bench --features cli --bench cli -- --only overview [--queues 1000]
 //!
 //! A time is that of the whole process, and of `stats` the median of `--runs`. The loops take only the first `--loop`
 //! messages of the same queue. Peak memory is sampled from /proc, so it needs Linux.
+//!
+//! `--only replay` and `--only discard` compare with a bare pipelined loop on a DLQ that is filled the same way. That
+//! loop changes no header, writes no audit trail, and is timed without its start-up.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use lapin::options::{BasicPublishOptions, QueueDeclareOptions};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lapin::options::{BasicAckOptions, BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ExchangeKind};
-use lapin_poison_guard::dlq::Uuid;
+use lapin_poison_guard::dlq::{Layout, Uuid};
+
+/// The CLI's own, so that the loops do not lose by theirs.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// What the pipelined loops keep in flight.
+const PREFETCH: u16 = 4096;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Only {
+    /// `replay --all --yes`, its loop, and a header edit
+    Replay,
+    /// `discard --all --yes` and its loop
+    Discard,
+    /// `overview` of many guards
+    Overview,
+}
 
 #[derive(Parser)]
 struct Settings {
@@ -34,6 +57,12 @@ struct Settings {
     /// Only `stats`, `replay` and their loops
     #[arg(long)]
     quick: bool,
+    /// One comparison, in place of all commands
+    #[arg(long)]
+    only: Option<Only>,
+    /// Queues for `--only overview`
+    #[arg(long, default_value_t = 1000)]
+    queues: usize,
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -54,11 +83,14 @@ async fn main() -> Result<()> {
     channel.confirm_select(Default::default()).await?;
     let queue = format!("bench-cli-{}", std::process::id());
     let bench = Bench { settings, connection, channel, dlq: format!("{queue}.dlq"), queue };
-    for count in [10, bench.settings.messages] {
-        let result = bench.run(count).await;
-        bench.clean().await?;
-        result?;
-    }
+    let count = bench.settings.messages;
+    let result = match bench.settings.only {
+        Some(Only::Replay) => bench.replay(count).await,
+        Some(Only::Discard) => bench.discard(count).await,
+        Some(Only::Overview) => bench.overview().await,
+        None => async { bench.run(10).await.and(bench.clean().await).and(bench.run(count).await) }.await,
+    };
+    bench.clean().await.and(result)?;
     Ok(bench.connection.close(200, "OK".into()).await?)
 }
 
@@ -107,10 +139,124 @@ impl Bench {
         Ok(())
     }
 
+    async fn replay(&self, count: u32) -> Result<()> {
+        self.fill(count).await?;
+        let bare = self.pipeline(count, true).await?;
+        self.expect(&self.queue, count).await?;
+        self.clean().await?;
+        self.fill(count).await?;
+        let replay = self.cli("replay", &[&self.dlq, "--all", "--yes"])?.as_secs_f64();
+        self.expect(&self.queue, count).await?;
+        self.clean().await?;
+        self.fill(count).await?;
+        let edit = self.cli("edit", &[&self.dlq, "--all", "--yes", "--set-header", "schema=2"])?.as_secs_f64();
+        self.expect(&self.dlq, count).await?;
+        println!("replay: {replay:.2} s, {:.2} of the speed of a bare pipelined loop ({bare:.2} s)", bare / replay);
+        println!("edit:   {edit:.2} s, {:.2} times the replay", edit / replay);
+        Ok(())
+    }
+
+    async fn discard(&self, count: u32) -> Result<()> {
+        self.fill(count).await?;
+        let bare = self.pipeline(count, false).await?;
+        self.clean().await?;
+        self.fill(count).await?;
+        let discard = self.cli("discard", &[&self.dlq, "--all", "--yes"])?.as_secs_f64();
+        self.expect(&self.dlq, 0).await?;
+        println!("discard: {discard:.2} s, {:.2} of the speed of a bare pipelined loop ({bare:.2} s)", bare / discard);
+        Ok(())
+    }
+
+    /// Acks each message, after the confirm of its copy if it is to `copy` them. Returns the seconds until the DLQ
+    /// has taken the last ack.
+    async fn pipeline(&self, count: u32, copy: bool) -> Result<f64> {
+        let (start, reader) = (Instant::now(), self.connection.create_channel().await?);
+        reader.basic_qos(PREFETCH, Default::default()).await?;
+        let consumer =
+            reader.basic_consume(self.dlq.as_str().into(), "".into(), Default::default(), Default::default());
+        let exchange = format!("{}.guard", self.queue);
+        let publish = async |delivery: lapin::Result<lapin::message::Delivery>| {
+            let lapin::message::Delivery { delivery_tag, data, properties, .. } = delivery?;
+            if copy {
+                let options = BasicPublishOptions { mandatory: true, immediate: false };
+                let (exchange, key) = (exchange.as_str().into(), self.queue.as_str().into());
+                ensure!(self.channel.basic_publish(exchange, key, options, &data, properties).await?.await?.is_ack());
+            }
+            Ok(delivery_tag)
+        };
+        let mut confirmed = std::pin::pin!(consumer.await?.take(count as usize).map(publish).buffered(PREFETCH.into()));
+        while let Some(tag) = confirmed.try_next().await? {
+            if tag.is_multiple_of(256) || tag == u64::from(count) {
+                reader.basic_ack(tag, BasicAckOptions { multiple: true }).await?;
+            }
+        }
+        // It is answered only once the queue has caught up with the acks.
+        ensure!(reader.basic_get(self.dlq.as_str().into(), Default::default()).await?.is_none());
+        reader.close(200, "OK".into()).await?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// Declares guards with default settings, each of 7 quorum queues, and times the overview of them.
+    async fn overview(&self) -> Result<()> {
+        let guards = (0..self.settings.queues.div_ceil(7)).map(|n| Layout::new(&format!("{}-{n}", self.queue)));
+        let guards = guards.map(|layout| layout.definitions("/")).collect::<Result<Vec<_>, _>>()?;
+        let each = async |declare| {
+            let all = stream::iter(&guards).map(|definitions| self.provide(definitions, declare));
+            all.buffer_unordered(8).try_collect::<()>().await
+        };
+        let measure = async {
+            each(true).await?;
+            // Until then the broker has no statistics of the last ones.
+            tokio::time::sleep(Duration::from_secs(6)).await;
+            let mut runs = (0..self.settings.runs).map(|_| self.cli("overview", &[])).collect::<Result<Vec<_>>>()?;
+            runs.sort();
+            let median = runs.get(runs.len() / 2).context("--runs is 0")?.as_secs_f64();
+            println!("overview: {median:.2} s for {} guards with {} queues", guards.len(), guards.len() * 7);
+            Ok(())
+        };
+        let result = measure.await;
+        each(false).await.and(result)
+    }
+
+    /// Declares or deletes what the definitions have, but for the audit trail.
+    async fn provide(&self, definitions: &serde_json::Value, declare: bool) -> Result<()> {
+        let channel = self.connection.create_channel().await?;
+        let text = |item: &serde_json::Value, name: &str| item[name].as_str().unwrap_or_default().into();
+        for list in ["exchanges", "queues", "bindings"] {
+            let items = definitions[list].as_array().into_iter().flatten();
+            for item in items.filter(|item| !item.to_string().contains(".audit")) {
+                let (name, mut arguments) = (text(item, "name"), FieldTable::default());
+                for (key, value) in item["arguments"].as_object().into_iter().flatten() {
+                    let text = || AMQPValue::LongString(value.as_str().unwrap_or_default().into());
+                    arguments.insert(key.as_str().into(), value.as_i64().map_or_else(text, Into::into));
+                }
+                let kind = if item["type"] == "direct" { ExchangeKind::Direct } else { ExchangeKind::Fanout };
+                let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+                match (list, declare) {
+                    ("exchanges", true) => channel.exchange_declare(name, kind, durable, arguments).await?,
+                    ("exchanges", false) => channel.exchange_delete(name, Default::default()).await?,
+                    ("queues", true) => {
+                        _ = channel.queue_declare(name, QueueDeclareOptions::durable(), arguments).await?
+                    }
+                    ("queues", false) => _ = channel.queue_delete(name, Default::default()).await?,
+                    (_, true) => {
+                        let [queue, exchange, key] = ["destination", "source", "routing_key"].map(|it| text(item, it));
+                        channel.queue_bind(queue, exchange, key, Default::default(), arguments).await?;
+                    }
+                    (_, false) => {}
+                }
+            }
+        }
+        Ok(channel.close(200, "OK".into()).await?)
+    }
+
     /// Runs a command, and prints its time and peak memory.
     fn cli(&self, name: &str, args: &[&str]) -> Result<Duration> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_poison-guard"));
         command.arg(name).args(args).env("AMQP_URL", &self.settings.url).stdout(Stdio::null()).stderr(Stdio::piped());
+        if name != "overview" {
+            command.env_remove("RABBITMQ_MANAGEMENT_URL");
+        }
         let (start, child) = (Instant::now(), command.spawn()?);
         let status = format!("/proc/{}/status", child.id());
         let peak = move || {
@@ -162,7 +308,7 @@ impl Bench {
         for name in [queue, &self.dlq, &format!("{queue}.suspects")] {
             channel.queue_declare(name.into(), QueueDeclareOptions::durable(), quorum.clone()).await?;
         }
-        let durable = lapin::options::ExchangeDeclareOptions { durable: true, ..Default::default() };
+        let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
         for (suffix, kind, bound) in [("guard", ExchangeKind::Direct, queue), ("dlx", ExchangeKind::Fanout, &self.dlq)]
         {
             let exchange = || format!("{queue}.{suffix}").into();

@@ -17,8 +17,10 @@ use crate::topology;
 
 /// Format 1 recorded only the intent, under the type that now lists what changed.
 const FORMAT: u8 = 2;
-/// How long a stream must be silent before it is asked whether that is its end.
+/// How long a stream must be silent, before and after a round trip, for that to be its end.
 const SILENCE: Duration = Duration::from_millis(150);
+/// The broker counts a stream's records every 5 seconds, so only after this does a count of 0 mean that it is empty.
+const COUNT_AGE: Duration = Duration::from_secs(7);
 /// How long a stream may take to answer, or to deliver a record that it has counted.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -181,14 +183,13 @@ impl Dlq {
 
     async fn read_trail(&self, mut visit: impl FnMut(Record<'_>)) -> Result<(), Error> {
         let name = topology::audit(&self.name);
-        let state = if super::check_name(&name).is_ok() { self.state(&name).await? } else { None };
-        let Some(state) = state else {
+        if super::check_name(&name).is_err() || self.state(&name).await?.is_none() {
             // With no trail, the name may be that of a work queue, or of none.
             return self.refuse_work_queue(&self.name).await.and(self.depth(&self.name).await.map(drop));
-        };
+        }
         let mut visit = |envelope: &Envelope| Record::read(envelope).map(&mut visit).unwrap_or_default();
         if slow(&name, self.queue_type(&name)).await? == Type::Stream {
-            return self.read_stream(&name, state.ready, visit).await;
+            return self.read_stream(&name, visit).await;
         }
         let mut reader = Reader::open(self, (&name, Kind::Guards), None, Vec::new()).await?;
         while reader.advance().await? {
@@ -206,30 +207,24 @@ impl Dlq {
     }
 
     /// A stream does not tell where it ends, and the count of its records is some seconds old.
-    async fn read_stream(&self, stream: &str, counted: u32, mut visit: impl FnMut(&Envelope)) -> Result<(), Error> {
+    async fn read_stream(&self, stream: &str, mut visit: impl FnMut(&Envelope)) -> Result<(), Error> {
         let channel = self.connection.channel().await?;
         let from_first = Headers::default().set_text("x-stream-offset", "first").take();
         let mut records = slow(stream, async { Ok(channel.consume(stream, 32, from_first).await?) }).await?;
-        let (mut read, mut answered) = (0, None::<Instant>);
+        let (mut read, mut last, mut counted) = (0, Instant::now(), None);
         loop {
-            match timeout(SILENCE, records.next()).await {
-                Ok(delivery) => {
-                    let delivery = delivery.ok_or_else(|| Error::NoQueue(stream.into()))??;
-                    visit(&delivery.envelope);
-                    channel.ack(delivery.receipt, false);
-                    (read, answered) = (read + 1, None);
-                }
-                Err(_) => match answered {
-                    // Silence proves nothing until both the stream and this channel have answered a later request.
-                    None => {
-                        slow(stream, self.queue_type(stream)).await?;
-                        slow(stream, async { Ok(channel.barrier().await?) }).await?;
-                        answered = Some(Instant::now());
-                    }
-                    Some(_) if read >= counted => return Ok(()),
-                    Some(at) if at.elapsed() > PATIENCE => return Err(Error::SlowTrail(stream.into())),
-                    Some(_) => {}
-                },
+            if let Ok(delivery) = timeout(SILENCE, records.next()).await {
+                let delivery = delivery.ok_or_else(|| Error::NoQueue(stream.into()))??;
+                visit(&delivery.envelope);
+                channel.ack(delivery.receipt, false);
+                (read, last, counted) = (read + 1, Instant::now(), None);
+                continue;
+            }
+            match counted {
+                Some(counted) if read >= counted && (read > 0 || last.elapsed() > COUNT_AGE) => return Ok(()),
+                _ if last.elapsed() > PATIENCE => return Err(Error::SlowTrail(stream.into())),
+                // On this channel, the answer comes behind all that the acks have earned.
+                _ => counted = Some(slow(stream, async { Ok(channel.inspect(stream).await?) }).await?.ready),
             }
         }
     }

@@ -10,8 +10,9 @@ use tokio::time::{Instant, sleep_until};
 use super::kind::Kind;
 use super::reader::Reader;
 use super::trail::{Trail, refused};
-use super::{Dlq, Entry, Error, Halt, Plan, Uuid};
+use super::{Dlq, EDIT_ID, Entry, Error, Halt, Plan, REPLAY_ID, Uuid};
 use crate::broker::{Envelope, Flight, Receipt, Refusal};
+use crate::header::Lookup;
 
 /// Two batches are in flight at once, so twice this is the most that a kill can leave in both queues.
 pub(super) const BATCH: usize = 512;
@@ -111,8 +112,11 @@ pub(super) struct Change<'a> {
     pub rate: Option<NonZeroU32>,
     /// The source was not looked at, and may have a delivery limit: read no more of it than will be taken.
     pub blind: bool,
-    /// How many more messages this run may take, and when this pass must end.
+    /// How many of the planned messages have been taken in hand.
+    taken: u64,
+    /// How many more this run may change.
     quota: u64,
+    /// When this pass must end.
     deadline: Option<Instant>,
     next_batch: Instant,
 }
@@ -120,7 +124,20 @@ pub(super) struct Change<'a> {
 impl<'a> Change<'a> {
     pub fn new(dlq: &'a Dlq, (source, kind): (&'a str, Kind), plan: Plan, trail: Trail) -> Self {
         let (outcome, next_batch) = (Outcome::default(), Instant::now());
-        Self { dlq, source, kind, plan, trail, outcome, rate: None, blind: false, quota: 0, deadline: None, next_batch }
+        Self {
+            dlq,
+            source,
+            kind,
+            plan,
+            trail,
+            outcome,
+            rate: None,
+            blind: false,
+            taken: 0,
+            quota: 0,
+            deadline: None,
+            next_batch,
+        }
     }
 
     /// The planned messages that have not been dealt with.
@@ -138,7 +155,7 @@ impl<'a> Change<'a> {
     /// Changes up to `quota` of the planned messages.
     pub async fn run(&mut self, work: &mut impl Work, quota: u64) -> Result<(), Error> {
         self.quota = quota.min(self.left());
-        while self.quota > 0 && !self.dlq.stop.is_cancelled() && self.pass(work).await? {}
+        while self.wants_more() && self.pass(work).await? {}
         Ok(())
     }
 
@@ -148,11 +165,15 @@ impl<'a> Change<'a> {
         self.trail.end(self.outcome, result.map(|halt| halt.or(stopped))).await
     }
 
-    fn goes_on(&self) -> bool {
-        self.quota > 0 && !self.dlq.stop.is_cancelled() && self.deadline.is_none_or(|end| Instant::now() < end)
+    fn wants_more(&self) -> bool {
+        self.quota > 0 && self.taken < self.plan.stats.view.selected && !self.dlq.stop.is_cancelled()
     }
 
-    /// Reads the source once. Returns whether it left planned messages for another pass.
+    fn goes_on(&self) -> bool {
+        self.wants_more() && self.deadline.is_none_or(|end| Instant::now() < end)
+    }
+
+    /// Reads the source once. Returns whether another pass may find more of the planned messages.
     async fn pass(&mut self, work: &mut impl Work) -> Result<bool, Error> {
         let (limit, sizes) = (self.blind.then_some(self.quota), std::mem::take(&mut self.plan.sizes));
         let mut reader = Reader::open(self.dlq, (self.source, self.kind), limit, sizes).await?;
@@ -160,12 +181,17 @@ impl<'a> Change<'a> {
         let mut copies = Copies { flight: Flight::new(&*channel), verdicts: VecDeque::new() };
         // Without ids, a second pass could not tell a message that has failed again from one that is still to do.
         self.deadline = (!self.plan.unseen).then(|| Instant::now() + LONGEST_PASS);
-        let (mut result, mut more, before) = (Ok(()), false, self.left());
+        let (mut result, before, action) = (Ok(()), self.taken, self.trail.id.to_string());
         // When nothing more is to be taken it still reads to the end, which keeps the order of the queue.
         while ((result.is_ok() && self.goes_on()) || !self.blind) && reader.advance().await? {
             let mut chosen = VecDeque::new();
             while let Some((receipt, entry)) = reader.next().await? {
-                if result.is_ok() && self.plan.has(&entry) {
+                // With a priority, a message that this change has edited or replayed comes back ahead of the rest.
+                let own = [EDIT_ID, REPLAY_ID].iter().any(|name| entry.properties().text(name) == Some(&action));
+                if own {
+                    reader.extend();
+                }
+                if !own && result.is_ok() && self.plan.has(&entry) {
                     chosen.push_back((receipt, entry));
                 } else {
                     self.plan.sizes.push(entry.weight());
@@ -175,10 +201,9 @@ impl<'a> Change<'a> {
                 reader.seal().await?;
                 result = self.settle(work, &mut chosen, &mut reader, &mut copies).await;
             }
-            more |= !chosen.is_empty();
             self.plan.sizes.extend(chosen.iter().map(|(_, entry)| entry.weight()));
         }
-        result.and(reader.close().await).map(|_| more && self.left() < before)
+        result.and(reader.close().await).map(|_| !self.plan.unseen && self.taken > before)
     }
 
     /// Works through a window, batch by batch. The broker is busy with one batch while the next is prepared.
@@ -217,6 +242,7 @@ impl<'a> Change<'a> {
         while batch.removals.len() < size && start.elapsed() < LONGEST_BATCH && self.goes_on() {
             let Some((receipt, entry)) = chosen.pop_front() else { break };
             if self.plan.take(&entry) {
+                self.taken += 1;
                 let fate = work.decide(&entry, &mut self.trail).await?;
                 self.add(&mut batch, receipt, entry, fate);
             }

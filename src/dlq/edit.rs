@@ -10,7 +10,7 @@ use lapin::types::{AMQPValue, is_sendable_short_string};
 use super::change::{Change, Fate, Work};
 use super::route::Route;
 use super::trail::Trail;
-use super::{Dlq, EDITS, Entry, Error, Outcome, Plan, record};
+use super::{Dlq, EDIT_ID, EDITS, Entry, Error, Outcome, Plan, record};
 use crate::header::{self, Headers, Lookup};
 
 type Rewrite = dyn Fn(Vec<u8>) -> BoxFuture<'static, Result<Vec<u8>, String>> + Send + Sync;
@@ -151,7 +151,9 @@ impl Work for Editing<'_> {
         };
         let edits = entry.properties().count(EDITS).unwrap_or(0).saturating_add(1);
         let signed = trail.may_sign(entry).await?;
-        let properties = edited.filed(self.frame_max, signed, |headers| _ = headers.set_count(EDITS, edits));
+        let properties = edited.filed(self.frame_max, signed, |headers| {
+            _ = headers.set_count(EDITS, edits).set_text(EDIT_ID, &trail.id.to_string())
+        });
         let sets = self.edit.headers.iter().any(|(_, value)| value.is_some());
         if sets && properties.text(header::TRUNCATED) != entry.properties().text(header::TRUNCATED) {
             return Ok(Fate::Failed(format!("its headers would not fit a frame of {} bytes", self.frame_max)));

@@ -81,6 +81,8 @@ const REPLAYS: &str = "dlq-replays";
 const REPLAY_ID: &str = "dlq-replay-id";
 /// How often it was edited.
 const EDITS: &str = "dlq-edits";
+/// The [`Action::id`] of its last edit.
+const EDIT_ID: &str = "dlq-edit-id";
 
 type Progress = dyn Fn(&'static str, u64, u64) + Send + Sync;
 

@@ -157,6 +157,11 @@ impl<'a> Reader<'a> {
         Ok(Some((delivery.receipt, entry)))
     }
 
+    /// Reads one more message, in place of one that has arrived since the count and passed the others.
+    pub fn extend(&mut self) {
+        self.unread += u64::from(!self.limited && self.view.complete);
+    }
+
     /// Stops the window's consumer, which an ack would otherwise earn another message.
     pub async fn seal(&mut self) -> Result<(), Error> {
         if let Some(window) = self.windows.last_mut().filter(|window| !window.cancelled) {

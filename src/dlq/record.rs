@@ -90,6 +90,11 @@ pub(super) fn lasting_headers(properties: &BasicProperties) -> Map<String, Value
     lasting.map(|(name, value)| (name.to_string(), encode(value))).collect()
 }
 
+/// The properties with no `type` and no headers. lapin's own cannot have one unset.
+pub(super) fn without_type(properties: &BasicProperties) -> BasicProperties {
+    Properties { kind: None, ..Properties::read(properties) }.write(BasicProperties::default())
+}
+
 /// An id for a message that has none. It is the same at each look.
 pub(super) fn fingerprint(envelope: &Envelope) -> Uuid {
     let mut headers = lasting_headers(&envelope.properties);

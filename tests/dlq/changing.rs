@@ -21,6 +21,7 @@ on_both! {
     the_audit_trail_tells_who_did_what_and_why,
     discarding_a_message_that_holds_up_a_key_tells_its_queue,
     adopting_moves_messages_without_a_look,
+    a_change_of_all_reads_the_queue_once_and_leaves_what_has_no_route,
 }
 
 async fn a_replay_moves_the_selected_messages_in_order_with_their_route_and_no_diagnostics(world: World) {
@@ -174,6 +175,7 @@ async fn an_edit_keeps_the_id_and_the_first_body_stays_recoverable(world: World)
 
     let mut expected = first.to_json();
     (expected["body"], expected["headers"]["dlq-edits"]) = ("third".into(), 2.into());
+    expected["headers"]["dlq-edit-id"] = json!(dlq.audit(&Filter::default()).await.unwrap().pop().unwrap().id);
     assert_eq!(dlq.find(id(1)).await.unwrap().to_json(), expected);
     dlq.discard(dlq.plan(Filter::default()).await.unwrap(), "").await.unwrap();
     assert_eq!(dlq.original_body(id(1)).await.unwrap().unwrap(), b"1");
@@ -234,4 +236,17 @@ async fn adopting_moves_messages_without_a_look(world: World) {
     assert_eq!((world.depth(&world.other).await, world.bodies(&world.dlq).await), (0, numbers(0..40)));
     let unsafe_target = world.open(&world.other).await.adopt(&world.dlq, &Filter::default(), "").await;
     assert!(matches!(unsafe_target, Err(Error::Refused(_))));
+}
+
+async fn a_change_of_all_reads_the_queue_once_and_leaves_what_has_no_route(world: World) {
+    let bare = json!({ "id": id(9000), "body": "bare" });
+    let dlq = world.with([bare].into_iter().chain((0..3000).map(|number| world.failure(number)))).await;
+    let plan = dlq.plan_all().await.unwrap();
+    world.publish(&world.dlq, json!({ "dlq-original-queue": world.queue }), "late").await;
+    let outcome = dlq.replay(plan, &Replay::default(), "").await.unwrap();
+    assert_eq!((outcome.changed, outcome.skipped, outcome.failed.len(), outcome.failed[0].id), (3000, 0, 1, id(9000)));
+    assert_eq!(world.bodies(&world.queue).await, numbers(0..3000));
+    let left = world.entries(&world.dlq).await;
+    assert_eq!(Vec::from_iter(left.iter().map(body)), ["bare", "late"]);
+    assert_eq!(header(left[0].properties(), "x-delivery-count").unwrap(), "1");
 }

@@ -1,64 +1,19 @@
 //! The `poison-guard` program, as a person or a script runs it.
 
 use std::collections::BTreeSet;
-use std::process::{Output, Stdio};
 
 use lapin::uri::AMQPUri;
 use lapin_poison_guard::testing::QueueType;
-use lapin_poison_guard::{Message, PoisonGuard, RetryPolicy};
-use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::support::{self, Mode, Rig, ctl, env, unique, url};
+use crate::program::{PROGRAM, Ran, feed, program, run};
+use crate::support::{env, url, wait_until};
 use crate::world::{World, id, numbers};
-
-const PROGRAM: &str = env!("CARGO_BIN_EXE_poison-guard");
-
-/// The program with these arguments, which are split as a shell would.
-fn program(arguments: &str) -> Command {
-    let mut command = Command::new(PROGRAM);
-    command.args(shell_words::split(arguments).unwrap()).env_remove("VISUAL").env_remove("EDITOR").kill_on_drop(true);
-    command.env_remove("RABBITMQ_MANAGEMENT_URL").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
-}
-
-#[derive(Debug)]
-struct Ran {
-    code: Option<i32>,
-    out: String,
-    err: String,
-}
-
-impl Ran {
-    async fn of(mut child: Child, input: &[u8]) -> Self {
-        let _may_not_read = child.stdin.take().unwrap().write_all(input).await;
-        let Output { status, stdout, stderr } = child.wait_with_output().await.unwrap();
-        Self { code: status.code(), out: String::from_utf8(stdout).unwrap(), err: String::from_utf8(stderr).unwrap() }
-    }
-
-    #[track_caller]
-    fn says(self, code: i32, text: &str) -> Self {
-        assert!(self.code == Some(code) && (self.out.contains(text) || self.err.contains(text)), "{text}: {self:#?}");
-        self
-    }
-
-    fn json(&self) -> Vec<Value> {
-        self.out.lines().map(|line| line.parse().unwrap()).collect()
-    }
-}
-
-async fn feed(arguments: &str, input: impl AsRef<[u8]>) -> Ran {
-    Ran::of(program(arguments).spawn().unwrap(), input.as_ref()).await
-}
-
-async fn run(arguments: &str) -> Ran {
-    feed(arguments, "").await
-}
 
 #[tokio::test]
 async fn a_change_needs_a_filter_or_all_and_an_empty_filter_is_none() {
-    for command in ["replay", "discard", "adopt"] {
+    for command in ["replay", "discard", "adopt", "edit --exec cat"] {
         run(&format!("{command} q --yes")).await.says(1, "or --all");
         run(&format!("{command} q --yes --body ''")).await.says(2, "--body");
         run(&format!("{command} q --yes --all --class A")).await.says(2, "cannot be used with");
@@ -243,6 +198,12 @@ async fn a_kill_in_mid_replay_loses_nothing() {
     let bodies = world.bodies(&world.queue).await;
     assert!(bodies.len() <= 2010, "at most one batch is sent twice: {}", bodies.len());
     assert_eq!(BTreeSet::from_iter(bodies), BTreeSet::from_iter(numbers(0..2000)));
+
+    let actions = run(&format!("audit {} --json", world.dlq)).await.json();
+    let count = |list: &str| actions[1..].iter().map(|action| action[list].as_array().unwrap().len()).sum::<usize>();
+    let (changed, unconfirmed) = (count("messages"), count("unconfirmed"));
+    assert!(changed <= 2000 && changed + unconfirmed >= 2000 && unconfirmed <= 10, "{changed} and {unconfirmed}");
+    run(&format!("audit {}", world.dlq)).await.says(0, "unfinished");
 }
 
 #[tokio::test]
@@ -257,65 +218,94 @@ async fn amqps_works_with_a_private_authority_and_not_without_needs_tls() {
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]
-async fn the_printed_topology_serves_a_guard_an_inspector_and_an_operator_with_no_configure_permission_needs_ctl() {
-    // The shell and the patterns must take this name as it is.
-    let (vhost, stem) = (unique("provisioned"), unique("orders"));
-    let (queue, quoted) = (format!("{stem} ($x)"), format!("'{stem} ($x)'"));
-    let users = ["consumer", "inspector", "operator"].map(|role| format!("{queue}-{role}"));
-    let admin = url().parse::<AMQPUri>().unwrap().authority;
-    let login = |user: &str, password: &str| {
-        format!("amqp://{}:{password}@{}:{}/{vhost}", user.replace(" ($x)", "%20%28%24x%29"), admin.host, admin.port)
-    };
-    ctl(&["add_vhost", &vhost]).await;
-    ctl(&["set_permissions", "-p", &vhost, &admin.userinfo.username, ".*", ".*", ".*"]).await;
-    for user in &users {
-        ctl(&["add_user", user, "pw"]).await;
-    }
-    let [consumer, inspector, operator] = users.each_ref().map(|user| login(user, "pw"));
-    let admin = login(&admin.userinfo.username, &admin.userinfo.password);
-    let check = format!("check {quoted} --delays 10ms --url");
-    run(&format!("{check} {admin}")).await.says(2, "missing");
-
-    let script = run(&format!("topology {quoted} --delays 10ms --vhost {vhost}")).await.says(0, "set_policy").out;
-    let script = format!("rabbitmqctl() {{ \"$RABBITMQCTL\" \"$@\"; }}\n{script}");
-    let applied = Command::new("sh").args(["-c", &script]).output().await.unwrap();
-    assert!(applied.status.success(), "{applied:?}");
-    let policies = ctl(&["list_queues", "-p", &vhost, "name", "policy"]).await;
-    assert!(policies.contains(&format!("{queue}\t{queue}-backstop\n")), "{policies}");
-    assert!(policies.contains(&format!("{queue}.dlq\t{queue}-guard\n")), "{policies}");
-    run(&format!("{check} {admin}")).await.says(0, "ok");
-
-    let rig = Rig::at(&admin, &queue).await;
-    let retry = RetryPolicy::new().max_attempts(2).delays([std::time::Duration::from_millis(10)]);
-    let guard = PoisonGuard::new(async |_: Message| Err(anyhow::anyhow!("broken"))).retry(retry).declare(false);
-    let guard = support::start(&consumer, &queue, Mode::Consume, guard);
-    rig.publish("order").await;
-    rig.wait_for_depth(&rig.dlq(), 1).await;
-    run(&format!("{check} {inspector}")).await.says(1, "holds dead letters");
-
-    let dlq = format!("{quoted}.dlq");
-    let listed = run(&format!("list {dlq} --json --url {inspector}")).await.says(0, "broken").json().remove(0);
-    for change in ["replay", "discard"] {
-        run(&format!("{change} {dlq} --all -y --url {inspector}")).await.says(1, "lacks a permission");
-    }
-    let edit = format!("edit {dlq} {} --file - -y --url {operator}", listed["id"]);
-    feed(&edit, "mended").await.says(0, "Edited");
-    run(&format!("replay {dlq} --all -y --url {operator}")).await.says(0, "Replayed 1 message.");
-    rig.wait_for_depth(&rig.dlq(), 1).await;
-    guard.stop().await;
-    run(&format!("release {quoted} --key k -y --url {operator}")).await.says(0, "Released");
-    let note = rig.drain(&queue).await.remove(0).properties;
-    assert_eq!(
-        ["key", "token"].map(|name| support::header(&note, &format!("dlq-order-{name}"))),
-        [Some("k".into()), None]
+async fn a_command_edits_each_body_and_one_that_fails_or_hangs_leaves_it_as_it_was() {
+    let (world, folder) = (World::real().await, tempfile::tempdir().unwrap());
+    let (dlq, trace) = (&world.dlq, folder.path().join("trace").display().to_string());
+    let bodies = [format!("old $(touch {trace}) `touch {trace}`"), "fail".into(), "old 2".into(), "hang".into()];
+    world.with((0..).zip(&bodies).map(|(number, body)| json!({ "id": id(number), "body": body }))).await;
+    let pid = folder.path().join("pid").display().to_string();
+    let script = format!(
+        r#"b=$(cat); case $b in fail) echo no such field >&2; exit 5;; hang) sleep 600 & echo $! >{pid}; wait;; esac
+        printf %s "$b" | sed s/old/new/"#
     );
-    let actions = run(&format!("audit {dlq} --json --url {inspector}")).await.json();
-    let expected = ["edit", "replay", "release"].map(|action| json!([action, users[2]]));
-    assert_eq!(Vec::from_iter(actions.iter().map(|action| json!([action["action"], action["user"]]))), expected);
+    let edit = format!("edit {dlq} --all --timeout 3s --set-header v=2 --exec {}", shell_words::quote(&script));
+    run(&format!("{edit} --dry-run")).await.says(0, "-old 2\n+new 2").says(0, "+v: \"2\"").says(0, "Would edit 4");
+    assert_eq!(world.bodies(dlq).await, bodies);
 
-    drop(rig);
-    ctl(&["delete_vhost", &vhost]).await;
-    for user in &users {
-        ctl(&["delete_user", user]).await;
+    let ran = run(&format!("{edit} --yes")).await.says(3, "Edited 2 messages. 2 failed");
+    ran.says(3, "no such field").says(3, &format!("{} stays as it was: the command did not end within 3s", id(3)));
+    assert_eq!(world.bodies(dlq).await, ["fail", "hang", &bodies[0].replace("old", "new"), "new 2"]);
+    assert!(!std::fs::exists(&trace).unwrap(), "a body was run as a command");
+    let pid = std::fs::read_to_string(pid).unwrap();
+    let state =
+        async || tokio::process::Command::new("ps").args(["-o", "stat=", "-p", pid.trim()]).output().await.unwrap();
+    wait_until("the command's child has ended", async || !state().await.stdout.starts_with(b"S")).await;
+    let original = run(&format!("audit {dlq} --original {} --json", id(2))).await.json().remove(0);
+    assert_eq!(json!([original["body"], original["headers"]["v"]]), json!(["old 2", null]));
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn a_kill_in_mid_edit_loses_nothing_and_an_interrupt_leaves_no_duplicate() {
+    let world = World::real().await;
+    let dlq = world.with_failures(400).await;
+    let edit = format!("edit {} --unedited --yes --exec 'sleep 0.02; cat; printf !'", world.dlq);
+    for (signal, actions) in [("-INT", 2), ("-KILL", 3)] {
+        let child = program(&edit).spawn().unwrap();
+        wait_until("some are edited", async || {
+            let trail = dlq.audit(&Default::default()).await.unwrap();
+            trail.len() == actions && !trail[actions - 1].messages.is_empty()
+        })
+        .await;
+        let pid = child.id().unwrap().to_string();
+        assert!(tokio::process::Command::new("kill").args([signal, &pid]).status().await.unwrap().success());
+        let ran = Ran::of(child, b"").await;
+        if signal == "-INT" {
+            ran.says(3, "it was stopped");
+            assert_eq!(world.depth(&world.dlq).await, 400);
+        }
     }
+    let bodies = world.bodies(&world.dlq).await;
+    assert!(bodies.iter().all(|body| !body.ends_with("!!")));
+    let numbers_left = bodies.iter().map(|body| body.trim_end_matches('!').to_owned());
+    assert_eq!(BTreeSet::from_iter(numbers_left), BTreeSet::from_iter(numbers(0..400)));
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn near_misses_are_answered_with_what_exists_and_a_discard_names_the_keys_that_it_frees() {
+    let world = World::real().await;
+    let mut lines = Vec::from_iter([1, 5, 256].map(|number| world.failure(number)));
+    lines[0]["headers"]["dlq-classification"] = "transient".into();
+    lines[1]["properties"] = json!({ "message_id": "m-5", "type": "OrderPlaced" });
+    (lines[2]["headers"]["dlq-order-key"], lines[2]["headers"]["dlq-order-token"]) = ("account-7".into(), "1".into());
+    lines[2]["headers"]["dlq-replays"] = 2.into();
+    let (_connected, dlq) = (world.with(lines).await, &world.dlq);
+    run(&format!("list {dlq} --cause panik")).await.says(0, r#"the cause "panik"; they have "exhausted", "panic""#);
+    let replay = run(&format!("replay {dlq} --class transient -y")).await.says(0, "No message is selected");
+    replay.says(0, r#"which is a classification; they have "Even", "Odd""#);
+    run(&format!("stats {dlq} --header tenant=7")).await.says(0, r#"they have "0", "1""#);
+    assert_eq!(run(&format!("list {dlq} --cause panic --class Odd --limit 0")).await.err, "");
+
+    let filters =
+        ["--classification transient", "--message-id m-5", "--type OrderPlaced", "--max-replays 2", "--max-replays 3"];
+    for (filter, expected) in filters.into_iter().zip([&[1][..], &[5], &[5], &[1, 5], &[1, 5, 256]]) {
+        let ids =
+            Vec::from_iter(run(&format!("list {dlq} --json {filter}")).await.json().iter().map(|it| it["id"].clone()));
+        assert_eq!(json!(ids), json!(Vec::from_iter(expected.iter().map(|number| id(*number)))), "{filter}");
+    }
+    let start = |number| id(number).to_string()[..34].to_owned();
+    run(&format!("show {dlq} {}", start(256))).await.says(0, "order 256 failed");
+    run(&format!("discard {dlq} --id {} -y", start(1))).await.says(1, "starts more than one id");
+    run(&format!("show {dlq} m-5")).await.says(1, "is it a message id?");
+    run(&format!("discard {dlq} --id {} --dry-run", start(256))).await.says(0, r#"run without them: "account-7""#);
+    run(&format!("discard {dlq} --all -y")).await.says(0, "Discarded 3 messages. Parked keys no longer wait for 1");
+}
+
+#[tokio::test]
+async fn completions_name_the_commands_and_their_options() {
+    for shell in ["bash", "zsh", "fish"] {
+        run(&format!("completions {shell}")).await.says(0, "protect").says(0, "max-replays");
+    }
+    run("overview").await.says(1, "--management-url");
 }

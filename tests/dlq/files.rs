@@ -8,6 +8,7 @@ use crate::world::{World, id};
 
 on_both! {
     an_export_round_trips_binary_bodies_and_typed_headers,
+    an_array_and_the_management_api_s_output_are_read_however_they_are_laid_out,
     an_import_that_is_run_again_adds_only_what_is_missing,
 }
 
@@ -96,4 +97,33 @@ async fn a_bad_line_is_refused_by_number_before_anything_is_published() {
         }
         assert_eq!(world.depth(&world.dlq).await, 1);
     }
+}
+
+async fn an_array_and_the_management_api_s_output_are_read_however_they_are_laid_out(world: World) {
+    let fetched = json!([
+        {
+            "payload_bytes": 2, "redelivered": true, "exchange": "shop", "routing_key": "order", "message_count": 1,
+            "properties": {
+                "type": "t",
+                "headers": { "id": "Not UTF-8, base64 is: /w==", "own": { "$i8": "text" }, "x-delivery-count": 3 },
+            },
+            "payload": "/wA=", "payload_encoding": "base64",
+        },
+        { "payload_bytes": 2, "properties": [], "payload": "é", "payload_encoding": "string" },
+    ]);
+    let file =
+        format!("{fetched:#}\r\n\u{feff}{}[]\n{:#}", json!([world.failure(0), world.failure(1)]), world.failure(2));
+    let dlq = world.open(&world.dlq).await;
+    dlq.import(&Filter::default(), Cursor::new(&file), "").await.unwrap();
+    let entries = world.entries(&world.dlq).await;
+    assert_eq!(Vec::from_iter(entries.iter().map(|entry| entry.body())), [b"\xff\0", "é".as_bytes(), b"0", b"1", b"2"]);
+    let first = entries[0].to_json();
+    let expected = json!(["shop", "t", { "$string": "/w==" }, { "$table": ["$i8", "text"] }]);
+    assert_eq!(
+        json!([first["exchange"], first["properties"]["type"], first["headers"]["id"], first["headers"]["own"]]),
+        expected
+    );
+
+    let error = dlq.check_import(&Filter::default(), format!("{file}\n{{}}").as_bytes()).unwrap_err();
+    assert!(matches!(error, Error::Line { line, .. } if line == file.lines().count() as u64 + 1), "{error}");
 }

@@ -6,18 +6,19 @@ use std::io::Cursor;
 
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
+use lapin::uri::AMQPUri;
 use lapin::{BasicProperties, Channel, Connection};
-use lapin_poison_guard::Endpoint;
-use lapin_poison_guard::dlq::{Dlq, Entry, Filter, Uuid};
+use lapin_poison_guard::dlq::{Dlq, Entry, Filter, Layout, Uuid};
 use lapin_poison_guard::testing::{FakeBroker, QueueType};
+use lapin_poison_guard::{Endpoint, PoisonGuard};
 use serde_json::{Value, json};
 
-use crate::support::{connect, unique, url, wait_until};
+use crate::support::{Running, connect, unique, url, wait_until};
 
 /// The names that tests use, after the work queue's.
 const SUFFIXES: &str = " .guard .dlx .suspects .parked .dlq .dlq.in .dlq.audit .retry.1s .retry.5s .retry.1m \
                         .retry.10m .retry.10ms .other .other.in .other.audit .other.dlq .other.dlq.in \
-                        .other.dlq.audit .shop";
+                        .other.dlq.audit .shop .guarded .other.guard .other.dlx .other.suspects";
 
 pub struct World {
     /// The work queue.
@@ -26,6 +27,8 @@ pub struct World {
     /// A name for one more queue.
     pub other: String,
     pub fake: FakeBroker,
+    /// Empty on the fake.
+    pub url: String,
     real: Option<(Connection, Channel)>,
 }
 
@@ -33,20 +36,48 @@ impl World {
     pub fn fake() -> Self {
         let queue = unique("dlq-test");
         let (dlq, other) = (format!("{queue}.dlq"), format!("{queue}.other"));
-        Self { queue, dlq, other, fake: FakeBroker::new(), real: None }
+        Self { queue, dlq, other, fake: FakeBroker::new(), url: String::new(), real: None }
     }
 
     pub async fn real() -> Self {
-        let connection = connect(&url()).await;
+        Self::at(&url()).await
+    }
+
+    pub async fn at(url: &str) -> Self {
+        let connection = connect(url).await;
         let channel = connection.create_channel().await.unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         let mut world = Self::fake();
-        world.real = Some((connection, channel));
+        (world.real, world.url) = (Some((connection, channel)), url.into());
         world
     }
 
     pub fn endpoint(&self) -> Endpoint {
-        if self.real.is_some() { url().into() } else { (&self.fake).into() }
+        if self.real.is_some() { self.url.as_str().into() } else { (&self.fake).into() }
+    }
+
+    pub fn user(&self) -> String {
+        self.url.parse::<AMQPUri>().unwrap().authority.userinfo.username
+    }
+
+    pub fn vhost(&self) -> String {
+        self.url.parse::<AMQPUri>().unwrap().vhost
+    }
+
+    /// Runs a guard just long enough for it to declare what it needs.
+    pub async fn set_up(&self, guard: PoisonGuard<anyhow::Error>) {
+        let (endpoint, queue) = (self.endpoint(), self.queue.clone());
+        let running = Running::spawn(guard, async move |guard| guard.consume(endpoint, &queue).await);
+        let layout = Layout::new(&self.queue);
+        let consuming = async || layout.check(self.endpoint(), 0).await.unwrap()[0].consumers == Some(1);
+        wait_until("the guard consumes", consuming).await;
+        running.stop().await;
+    }
+
+    pub async fn delete(&self, queue: &str) {
+        if self.real.is_some() {
+            self.channel().queue_delete(queue.into(), Default::default()).await.unwrap();
+        }
     }
 
     pub fn channel(&self) -> &Channel {
@@ -111,11 +142,14 @@ impl World {
 
     pub async fn publish(&self, queue: &str, headers: Value, body: &str) {
         let properties = BasicProperties::default().with_headers(table(&headers));
+        self.publish_with(queue, properties, body.as_bytes()).await;
+    }
+
+    pub async fn publish_with(&self, queue: &str, properties: BasicProperties, body: &[u8]) {
         if self.real.is_none() {
-            return self.fake.publish_with(queue, queue, properties, body);
+            return self.fake.publish_with(queue, queue, properties, body.to_vec());
         }
-        let publish =
-            self.channel().basic_publish("".into(), queue.into(), Default::default(), body.as_bytes(), properties);
+        let publish = self.channel().basic_publish("".into(), queue.into(), Default::default(), body, properties);
         assert!(publish.await.unwrap().await.unwrap().is_ack());
     }
 
@@ -146,7 +180,7 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         let clean = async {
-            let connection = Connection::connect(&url(), Default::default()).await?;
+            let connection = Connection::connect(&self.url, Default::default()).await?;
             let channel = connection.create_channel().await?;
             for suffix in SUFFIXES.split(' ') {
                 channel.queue_delete(format!("{}{suffix}", self.queue).into(), Default::default()).await?;

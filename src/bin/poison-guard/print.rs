@@ -1,6 +1,5 @@
 //! Turns results into text. All that comes from a message passes through [`printable`].
 
-use std::borrow::Cow;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -96,9 +95,6 @@ pub fn entry(entry: &Entry) -> String {
         }
     }
     let (content, stored) = (entry.content(), entry.body().len());
-    let size = match content {
-        Cow::Owned(_) => format!("{} bytes, compressed to {stored}", content.len()),
-        Cow::Borrowed(_) => format!("{stored} bytes"),
-    };
-    format!("{text}\nbody, {size}:\n{}", format_body(&content, usize::MAX))
+    let decoded = if content == entry.body() { String::new() } else { format!(", decoded from {stored}") };
+    format!("{text}\nbody, {} bytes{decoded}:\n{}", content.len(), format_body(&content, usize::MAX))
 }

@@ -35,6 +35,13 @@ impl Subject {
         }
     }
 
+    pub fn protect_command(&self) -> String {
+        // In single quotes, a shell takes any name as it is.
+        let plain = self.name().chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        let name = if plain { self.name().into() } else { format!("'{}'", self.name().replace('\'', r"'\''")) };
+        format!("`poison-guard protect {name}`")
+    }
+
     /// Its queues that exist, and what each is for. A trail in a queue is kept as dead letters are.
     pub fn queues(&self, vhost: &Vhost) -> Vec<(String, Destination)> {
         let mut queues = Vec::new();
@@ -45,10 +52,12 @@ impl Subject {
                 }
             }
         }
-        let dlqs = self.dlqs(vhost);
-        let trails = dlqs.iter().map(|dlq| topology::audit(dlq));
-        let trails = trails.filter(|name| vhost.queues.get(name).is_some_and(|trail| trail.is_quorum()));
-        for name in dlqs.iter().cloned().chain(trails) {
+        let dlq = self.dlq(vhost);
+        let trail = dlq
+            .as_deref()
+            .map(topology::audit)
+            .filter(|name| vhost.queues.get(name).is_some_and(|trail| trail.is_quorum()));
+        for name in dlq.into_iter().chain(trail) {
             if queues.iter().all(|(known, _)| *known != name) {
                 queues.push((name, Destination::DeadLetters));
             }
@@ -58,17 +67,17 @@ impl Subject {
     }
 
     /// Its DLQ, if it has just one.
-    pub fn dlqs(&self, vhost: &Vhost) -> Vec<String> {
+    pub fn dlq(&self, vhost: &Vhost) -> Option<String> {
         match self {
-            Self::Dlq(name) => vec![name.clone()],
+            Self::Dlq(name) => Some(name.clone()),
             Self::Guard(layout) => match &layout.0.dead_letters {
-                DeadLetters::Own => vec![layout.dlq()],
+                DeadLetters::Own => Some(layout.dlq()),
                 DeadLetters::Exchange { name, routing_key } => {
                     let mut reached = vhost.reached(name, routing_key.as_deref());
                     reached.retain(|name| vhost.queues.get(*name).is_some_and(|queue| !vhost.settings(queue).delays()));
-                    reached.first().filter(|_| reached.len() == 1).map(ToString::to_string).into_iter().collect()
+                    reached.first().filter(|_| reached.len() == 1).map(ToString::to_string)
                 }
-                DeadLetters::Dropped => Vec::new(),
+                DeadLetters::Dropped => None,
             },
         }
     }

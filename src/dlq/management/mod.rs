@@ -41,7 +41,7 @@ impl Management {
 
     /// Each guarded queue and each DLQ of the vhost, worst first. It takes no look.
     pub async fn overview(&self) -> Result<Vec<Overview>, Error> {
-        Ok(report::overview(&self.0.vhost().await?))
+        Ok(report::overview(self.0.vhost().await?))
     }
 
     /// Judges a guard's queues, exchanges, bindings and policies. `queue` is its work queue, or any other of its queues.
@@ -100,6 +100,9 @@ impl Management {
     ) -> Result<(Vhost, guards::Subject), Error> {
         let mut vhost = self.0.vhost().await?;
         let subject = guards::Subject::named(&vhost, queue, adjust)?;
+        if let guards::Subject::Guard(layout) = &subject {
+            report::add_missing_bindings(&mut vhost, layout);
+        }
         for (name, _) in subject.queues(&vhost) {
             self.0.refresh(&mut vhost, &name).await?;
         }

@@ -32,8 +32,9 @@ pub(super) fn plan(vhost: &Vhost, subject: &Subject) -> Protection {
         protection.mended.push(finding);
     }
     for (name, role) in report::roles(vhost, subject) {
-        let (policy, findings) = judge(&vhost.settings(&vhost.queues[&name]), role, subject);
+        let Judgement { policy, findings, lessened } = judge(&vhost.settings(&vhost.queues[&name]), role, subject);
         protection.policies.extend(policy);
+        protection.remaining.extend(lessened);
         for (finding, mended) in findings.into_iter().filter(|(finding, _)| finding.health != Health::Ok) {
             if mended { &mut protection.mended } else { &mut protection.remaining }.push(finding);
         }
@@ -41,40 +42,47 @@ pub(super) fn plan(vhost: &Vhost, subject: &Subject) -> Protection {
     protection
 }
 
-/// The policy that the queue needs, if one helps, and each of its findings with whether that policy mends it.
-pub(super) fn judge(settings: &Settings<'_>, role: Role, subject: &Subject) -> (Option<Policy>, Vec<(Finding, bool)>) {
+/// What one queue's settings do, and what a policy can do about that.
+#[derive(Default)]
+pub(super) struct Judgement {
+    /// `None` if no policy is needed, or none helps.
+    policy: Option<Policy>,
+    /// Each with whether the policy mends it.
+    pub findings: Vec<(Finding, bool)>,
+    /// What would be left of those that it mends only in part.
+    lessened: Vec<Finding>,
+}
+
+pub(super) fn judge(settings: &Settings<'_>, role: Role, subject: &Subject) -> Judgement {
     let name = &settings.queue.name;
     if !settings.are_known() {
         let note = "policies not checked: the broker has no statistics of this queue, as in its first seconds";
-        return (None, vec![(Finding::new("policy", name).noted(Health::Warning, note), false)]);
+        let findings = vec![(Finding::new("policy", name).noted(Health::Warning, note), false)];
+        return Judgement { findings, ..Judgement::default() };
     }
     let hazards = hazard::of_queue(settings, role);
     let finding = |hazard: &Hazard<'_>| Finding::new("policy", name).noted(hazard.health, &hazard.note);
-    let is_problem = |hazard: &&Hazard<'_>| hazard.health != Health::Ok;
-    if !hazards.iter().any(|hazard| is_problem(&hazard)) {
-        return (None, hazards.iter().map(|hazard| (finding(hazard), false)).collect());
+    if hazards.iter().all(|hazard| hazard.health == Health::Ok) {
+        let findings = hazards.iter().map(|hazard| (finding(hazard), false)).collect();
+        return Judgement { findings, ..Judgement::default() };
     }
     let policy = policy(settings, role, subject);
     let stored = StoredPolicy { name: policy.name.clone(), priority: 0, definition: policy.definition.clone() };
     let after = hazard::of_queue(&settings.under(&stored), Role { own_policy: true, ..role });
-    let mut findings = Vec::new();
+    let mut judgement = Judgement::default();
     for hazard in &hazards {
-        let remains = after.iter().find(|left| left.key == hazard.key && left.health >= hazard.health);
-        findings.push(match remains {
-            _ if !is_problem(&hazard) => (finding(hazard), false),
-            None => (finding(hazard).fixed_by(format!("`poison-guard protect {:?}`", subject.name())), true),
-            Some(left) => (finding(hazard).fixed_by(advice(left.source)), false),
+        let left = after.iter().find(|left| left.key == hazard.key && left.health != Health::Ok);
+        judgement.findings.push(match left {
+            _ if hazard.health == Health::Ok => (finding(hazard), false),
+            Some(left) if left.health >= hazard.health => (finding(hazard).fixed_by(advice(left.source)), false),
+            _ => {
+                judgement.lessened.extend(left.map(|left| finding(left).fixed_by(advice(left.source))));
+                (finding(hazard).fixed_by(subject.protect_command()), true)
+            }
         });
     }
-    if !findings.iter().any(|(_, mended)| *mended) {
-        return (None, findings);
-    }
-    // A lower limit may have hidden another, which the policy does not lift.
-    let is_new =
-        |left: &&Hazard<'_>| hazards.iter().all(|hazard| hazard.key != left.key || hazard.health > left.health);
-    let new = after.iter().filter(is_problem).filter(is_new);
-    let lessened: Vec<_> = new.map(|left| (finding(left).fixed_by(advice(left.source)), false)).collect();
-    (Some(policy), findings.into_iter().chain(lessened).collect())
+    judgement.policy = judgement.findings.iter().any(|(_, mended)| *mended).then_some(policy);
+    judgement
 }
 
 fn advice(source: Source<'_>) -> String {
@@ -85,7 +93,7 @@ fn advice(source: Source<'_>) -> String {
             )
         }
         Source::Argument => "no policy can overrule that argument; it takes a new queue".into(),
-        Source::Policy(_) => "empty the queue, or change that policy".into(),
+        Source::Policy(_) => "take messages out of the queue, or change that policy".into(),
         Source::Default => "give the queue a dead-letter exchange that leads to a DLQ".into(),
     }
 }

@@ -1,20 +1,20 @@
 //! Turns what the API shows into findings.
 
-use std::collections::BTreeSet;
-
 use super::guards::{self, Subject};
 use super::hazard::Role;
 use super::protect;
-use super::vhost::{Queue, Vhost};
+use super::vhost::{Binding, Queue, Vhost};
 use crate::broker::Object;
 use crate::dlq::{Finding, Health, Layout, Overview, worst_first};
 use crate::topology::{DeadLetters, Destination};
 
-pub(super) fn overview(vhost: &Vhost) -> Vec<Overview> {
-    let guards = guards::guards(vhost);
+pub(super) fn overview(mut vhost: Vhost) -> Vec<Overview> {
+    let guards = guards::guards(&vhost);
+    guards.iter().for_each(|layout| add_missing_bindings(&mut vhost, layout));
+    let vhost = &vhost;
     let (mut others, mut rows) = (guards::dlqs(vhost, &guards), Vec::new());
     for subject in guards.into_iter().map(Subject::Guard) {
-        let dlq = subject.dlqs(vhost).pop();
+        let dlq = subject.dlq(vhost);
         others.remove(dlq.as_deref().unwrap_or_default());
         rows.push(Overview::new(Some(subject.name()), dlq.as_deref(), true, check(vhost, &subject, 0)));
     }
@@ -33,15 +33,15 @@ pub(super) fn check(vhost: &Vhost, subject: &Subject, max_dead: u32) -> Vec<Find
         Subject::Guard(layout) => objects(vhost, layout, max_dead),
         Subject::Dlq(_) => Vec::new(),
     };
-    for dlq in subject.dlqs(vhost).iter().filter_map(|name| vhost.queues.get(name)) {
-        if !findings.iter().any(|finding| finding.kind == "queue" && finding.name == dlq.name) {
-            findings.push(depth(dlq, Destination::DeadLetters, max_dead));
-        }
+    if let Some(dlq) = subject.dlq(vhost).and_then(|name| vhost.queues.get(&name))
+        && !findings.iter().any(|finding| finding.kind == "queue" && finding.name == dlq.name)
+    {
+        findings.push(depth(dlq, Destination::DeadLetters, max_dead));
     }
     findings.extend(missing_bindings(vhost, subject).into_iter().map(|(_, finding)| finding));
     for (name, role) in roles(vhost, subject) {
-        let (_, judged) = protect::judge(&vhost.settings(&vhost.queues[&name]), role, subject);
-        findings.extend(judged.into_iter().map(|(finding, _)| finding));
+        let judged = protect::judge(&vhost.settings(&vhost.queues[&name]), role, subject);
+        findings.extend(judged.findings.into_iter().map(|(finding, _)| finding));
     }
     findings
 }
@@ -129,22 +129,29 @@ fn exchange(vhost: &Vhost, name: &str, layout: &Layout) -> Finding {
     finding.noted(Health::Critical, problem)
 }
 
-/// The guard's bindings that are missing although both their ends exist.
-pub(super) fn missing_bindings(vhost: &Vhost, subject: &Subject) -> Vec<([String; 3], Finding)> {
-    let Subject::Guard(layout) = subject else { return Vec::new() };
-    let mut missing = BTreeSet::new();
+/// Adds the guard's bindings that are missing although both their ends exist. Each is then one finding, and is not
+/// blamed again for each route that it breaks.
+pub(super) fn add_missing_bindings(vhost: &mut Vhost, layout: &Layout) {
     for object in layout.0.objects() {
         if let Object::Binding { queue, exchange, key } = object
             && vhost.queues.contains_key(&queue)
             && vhost.exchanges.contains_key(&exchange)
             && !vhost.reached(&exchange, Some(&key)).contains(queue.as_str())
         {
-            missing.insert([exchange, queue, key]);
+            let (source, destination, destination_type) = (exchange, queue, "queue".into());
+            let binding = Binding { source, destination, destination_type, routing_key: key, missing: true };
+            vhost.add(Vec::new(), Vec::new(), vec![binding]);
         }
     }
-    let finding = |[exchange, queue, _]: &[String; 3]| {
-        let finding = Finding::new("binding", queue).noted(Health::Critical, format!("is not bound to {exchange:?}"));
-        finding.fixed_by(format!("`poison-guard protect {:?}`", subject.name()))
+}
+
+pub(super) fn missing_bindings(vhost: &Vhost, subject: &Subject) -> Vec<([String; 3], Finding)> {
+    let Subject::Guard(layout) = subject else { return Vec::new() };
+    let bindings = [layout.0.guard_exchange(), layout.0.dlx()].into_iter().flat_map(|name| vhost.bindings_of(&name));
+    let finding = |Binding { source, destination, routing_key, .. }: &Binding| {
+        let finding =
+            Finding::new("binding", destination).noted(Health::Critical, format!("is not bound to {source:?}"));
+        ([source, destination, routing_key].map(Clone::clone), finding.fixed_by(subject.protect_command()))
     };
-    missing.into_iter().map(|binding| (binding.clone(), finding(&binding))).collect()
+    bindings.filter(|binding| binding.missing).map(finding).collect()
 }

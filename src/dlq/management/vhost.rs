@@ -57,6 +57,9 @@ pub(super) struct Binding {
     pub destination: String,
     pub destination_type: String,
     pub routing_key: String,
+    /// A guard needs it, and the broker lacks it.
+    #[serde(skip)]
+    pub missing: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
