@@ -66,20 +66,21 @@ impl Topology {
         if matches!(start, Start::Wrap) && state.is_some_and(|state| state.consumers == 0) {
             declarer.refuse_stream().await?;
         }
+        // Before any queue gets the DLX among its arguments, which cannot be changed.
+        if first {
+            // A publish during an alarm blocks the connection with its acks, and so would keep a backlog from draining.
+            let idle = state.is_none_or(|state| state.ready == 0);
+            let publisher = if let Start::Consume { publisher } = start { Some(publisher) } else { None };
+            declarer.check_routes(publisher.or(idle.then_some(connection))).await?;
+        }
         declarer.provide(dead_letters).await?;
         if state.is_none() {
             declarer.declare(&self.work_queue()).await?;
             declarer.lost.extend((!declarer.new).then(|| self.queue.clone()));
         }
         declarer.provide(rest).await?;
-        if first {
-            if self.prefix != self.queue && !self.provisioned {
-                declarer.mark(&marker(&self.queue)).await?;
-            }
-            // A publish during an alarm blocks the connection with its acks, and so would keep a backlog from draining.
-            let idle = state.is_none_or(|state| state.ready == 0);
-            let publisher = if let Start::Consume { publisher } = start { Some(publisher) } else { None };
-            declarer.check_routes(publisher.or(idle.then_some(connection))).await?;
+        if first && self.prefix != self.queue && !self.provisioned {
+            declarer.mark(&marker(&self.queue)).await?;
         }
         declarer.finish().await
     }

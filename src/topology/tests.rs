@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::{Destination, Start, Topology, format_1};
+use super::{DeadLetters, Destination, Start, Topology, format_1};
 use crate::Endpoint;
 use crate::broker::{Connection, authenticated_user};
 use crate::support::{Rig, unique, url};
@@ -70,5 +70,20 @@ async fn the_users_name_is_confirmed_by_the_broker_or_read_from_its_refusal() {
     for wrong in ["", "it's a token"] {
         let refusal = connection.channel().await.unwrap().try_publish(&topology.guard_exchange(), Some(wrong)).await;
         assert_eq!(authenticated_user(&refusal.unwrap_err()), user);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn the_quarantine_setting_can_change_between_starts() {
+    let (rig, mut topology, connection) = scene().await;
+    let users = |key: &str| DeadLetters::Exchange { name: "amq.fanout".into(), routing_key: Some(key.into()) };
+    for first in [DeadLetters::Dropped, DeadLetters::Own, users("a")] {
+        for setting in [first, DeadLetters::Own, users("b"), DeadLetters::Dropped] {
+            topology.dead_letters = setting;
+            assert_eq!(lost(&topology, &*connection).await, [""; 0]);
+        }
+        rig.channel.queue_delete(rig.name("suspects").into(), Default::default()).await.unwrap();
+        rig.channel.exchange_delete(rig.name("suspects").into(), Default::default()).await.unwrap();
     }
 }

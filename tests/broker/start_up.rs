@@ -149,7 +149,6 @@ async fn an_internal_dlx_is_refused_and_checking_a_sound_one_sends_it_nothing() 
             |dlx| Script::default().guard().retry(rig.quick_retries(2)).quarantine(Quarantine::new().exchange(dlx));
         assert_says(&rig.start(mode, guard(&internal)).ended().await.unwrap_err(), &[&internal, "it is internal"]);
 
-        // `<q>.suspects` now has the first DLX among its arguments, which must not stand in the way of the fix.
         rig.declare(&rig.dlq(), Kind::Quorum, []).await;
         rig.bind(&rig.dlq(), (&sound, ExchangeKind::Fanout), "").await;
         rig.publish("invalid").await;
