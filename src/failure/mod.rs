@@ -81,6 +81,8 @@ pub struct Failure {
     pub reason: String,
     /// The cause, should this attempt be the last.
     pub(crate) cause: Cause,
+    /// The text that the name was made from, if the error has no type to go by.
+    named_from: Option<String>,
     /// Stands in for a reason that may quote the body.
     safe_reason: Option<String>,
     pub(crate) detail: Option<String>,
@@ -102,6 +104,7 @@ impl Failure {
             name: name.into(),
             reason: bounded(REASON_CHARS, reason),
             cause,
+            named_from: None,
             safe_reason: None,
             detail: None,
             requested_wait: None,
@@ -112,11 +115,14 @@ impl Failure {
     /// `class` is a classifier's verdict on `error`, whose type has the name `type_name`.
     pub(crate) fn of_error(error: &(dyn Error + 'static), type_name: &'static str, class: Class) -> Self {
         let class = if class == Class::Unknown { classify::evident(error) } else { class };
+        let name = describe::name(error, type_name);
+        let named_from = name.is_none().then(|| describe::root_text(error));
         let too_large = chain(error).any(|link| link.downcast_ref().is_some_and(DecodeError::is_too_large));
         let mark = chain(error).find_map(|link| link.downcast_ref::<mark::Mark>());
         Self {
             class,
-            name: describe::name(error, type_name),
+            name: name.unwrap_or_else(|| describe::name_of_text(named_from.as_deref().unwrap_or_default())),
+            named_from,
             reason: describe::reason(error),
             cause: match class {
                 Class::NonRetryable if too_large => Cause::TooLarge,
@@ -163,6 +169,9 @@ impl Failure {
     #[allow(dead_code)]
     pub(crate) fn rewrite(&mut self, redact: impl Fn(&str) -> String) {
         let rewritten = |limit, text: &str| bounded(limit, format_args!("{}", redact(text)));
+        if let Some(text) = self.named_from.take() {
+            self.name = describe::name_of_text(&redact(&text));
+        }
         self.reason = rewritten(REASON_CHARS, &self.reason);
         self.safe_reason = self.safe_reason.as_deref().map(|text| rewritten(REASON_CHARS, text));
         self.detail = self.detail.as_deref().map(|text| rewritten(DETAIL_CHARS, text));

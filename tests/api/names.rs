@@ -34,11 +34,11 @@ async fn the_exception_class_goes_down_to_the_variant_under_any_wrapper() {
 }
 
 #[tokio::test]
-async fn the_exception_class_is_never_free_text() {
+async fn the_exception_class_has_no_value_in_it() {
     assert_names! {
         anyhow!("Order7") => "Error",
-        anyhow!("Order {} failed", 7).context("Customer(9)") => "Error",
-        None::<()>.context("Order 7 is missing").unwrap_err() => "Error",
+        anyhow!("Order {} failed", 7).context("Customer(9)") => "Error::order_failed",
+        None::<()>.context("Order 7 is missing").unwrap_err() => "Error::order_is_missing",
         None::<()>.context("SKU1234").unwrap_err() => "Error",
         eyre::eyre!("Order7") => "Error",
         Box::<dyn Error + Send + Sync>::from("Order7") => "Error",
