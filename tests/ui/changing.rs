@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use lapin::BasicProperties;
 use lapin_poison_guard::dlq::Filter;
 use lapin_poison_guard::ui::Ui;
 use lapin_poison_guard::{Message, OnPoison, PoisonGuard, ResultExt};
@@ -146,8 +145,8 @@ async fn a_replay_that_cannot_go_well_keeps_its_messages() {
 async fn a_compressed_body_is_searched_shown_and_edited_as_its_text() {
     let world = World::fake();
     let dlq = world.with_failures(1).await;
-    let gzip = |(_, properties, _): &(_, BasicProperties, _)| properties.content_encoding() == &Some("gzip".into());
-    let (_, properties, compressed) = bodies::published().into_iter().find(gzip).unwrap();
+    let (_, properties, compressed) =
+        bodies::published().into_iter().find(|(.., body)| body.starts_with(b"\x1f\x8b")).unwrap();
     world.fake.publish_with(&world.dlq, "", properties, compressed);
     let site = Site::of(&world).await;
     let found = site.get("failures", &[("body", "good café")]).await.listed().remove(0);
