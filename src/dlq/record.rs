@@ -174,7 +174,7 @@ pub(super) fn locate(error: &serde_json::Error) -> String {
 
 fn read<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     let read = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json));
-    read.map_err(|error| format!("{}: {}", error.path(), locate(error.inner())))
+    read.map_err(|error| format!("{}: {}", error.path(), locate(error.inner())).trim_start_matches(".: ").into())
 }
 
 /// Reads one JSON object, or says what is wrong with it.
@@ -192,7 +192,7 @@ pub(super) fn parse(json: &str) -> Result<Entry, String> {
         (None, Some(encoded)) => BASE64_STANDARD.decode(encoded).map_err(|error| format!("body_base64: {error}"))?,
         _ => return Err("expected either `body` or `body_base64`".into()),
     };
-    if let Some(size) = size.filter(|size| *size != body.len()) {
+    if let Some(size) = size.filter(|size| *size > body.len()) {
         let advice = "get the message again without `truncate`, or correct `payload_bytes` if you edited it";
         return Err(format!("the payload has {} of its {size} bytes; {advice}", body.len()));
     }

@@ -179,7 +179,7 @@ async fn what_can_lose_a_message_is_critical_and_protect_mends_it_and_keeps_harm
     run(&format!("protect q {admin}")).await.says(1, "pass --yes");
     run(&format!("protect q --yes {monitor}")).await.says(1, "`policymaker`");
     vhost.expect("q", &expected).await;
-    run(&format!("protect q --yes {admin}")).await.says(0, "Set these policies and the missing bindings");
+    run(&format!("protect q --yes {admin}")).await.says(0, "Set the policies and the missing bindings");
     vhost.expect("q", &[]).await;
     let kept = json!({
         "max-length": 1000, "queue-leader-locator": "balanced", "overflow": "reject-publish", "delivery-limit": i32::MAX,
@@ -208,7 +208,7 @@ async fn protect_gives_queues_of_format_1_their_protection_and_keeps_retention_n
         .await
         .says(0, "format 1")
         .says(0, "went unchecked");
-    run(&format!("protect q --yes {}", vhost.flags(true))).await.says(0, "Set these 3 policies");
+    run(&format!("protect q --yes {}", vhost.flags(true))).await.says(0, "Set 3 policies");
     vhost.expect("q", &[]).await;
     run(&format!("check q {}", vhost.flags(false))).await.says(0, "keeps dead letters for 30d");
     vhost.assert_protected().await;
@@ -295,7 +295,7 @@ async fn a_look_goes_by_the_limit_that_the_api_shows_needs_management() {
     let dlq = vhost.world.open("pay_error").await.management(vhost.monitor());
     let error = dlq.browse(&Filter::default(), drop).await.unwrap_err();
     assert!(matches!(&error, Error::HarmfulLook { harm, .. } if harm.contains("\"limit\"")), "{error}");
-    run(&format!("protect pay_error --yes {}", vhost.flags(true))).await.says(0, "Set this policy");
+    run(&format!("protect pay_error --yes {}", vhost.flags(true))).await.says(0, "Set 1 policy");
     for _ in 0..22 {
         assert_eq!(dlq.browse(&Filter::default(), drop).await.unwrap().seen, 1);
     }

@@ -15,7 +15,7 @@ impl Session {
         self.report(&rows, head, |row| {
             let counts = [row.consumers, row.backlog, row.retries, row.suspects, row.parked, row.dead];
             let [consumers, backlog, retries, suspects, parked, dead] = counts.map(|count| or_dash(&count));
-            let worst = row.findings.first().map(|finding| format!("{} {}", finding.name, or_dash(&finding.note)));
+            let worst = row.findings.first().map(|finding| format!("{}: {}", finding.name, or_dash(&finding.note)));
             let note = print::brief(&worst.unwrap_or_default(), 160);
             [
                 state(row.health),
@@ -75,10 +75,10 @@ impl Session {
         }
         let exit = if protection.remaining.is_empty() { Exit::Done } else { Exit::Partial };
         let what = match (policies, bindings) {
-            (1, 0) => "this policy".into(),
-            (_, 0) => format!("these {policies} policies"),
+            (1, 0) => "1 policy".into(),
+            (_, 0) => format!("{policies} policies"),
             (0, _) => "the missing bindings".into(),
-            _ => "these policies and the missing bindings".into(),
+            _ => "the policies and the missing bindings".into(),
         };
         if policies + bindings == 0 {
             self.result("There is nothing that a policy can mend.", &protection);
