@@ -37,6 +37,8 @@
 //! |---|---|
 //! | `metrics` | counters, gauges and histograms, through the `metrics` facade |
 //! | `ui` | a web page for dead letters, as an axum `Router` |
+//! | `management` | `dlq::Management`: the overview of a vhost, and checks of its policies |
+//! | `diff` | `dlq::Entry::diff`, for previews of edits |
 //! | `cli` | the `poison-guard` command |
 //! | `rustls--ring`, `rustls-native-certs`, `native-tls` and lapin's other TLS features | `amqps://` |
 
