@@ -207,8 +207,9 @@ impl Dlq {
     /// The first message that the filter selects.
     pub async fn first(&self, filter: &Filter) -> Result<Option<Entry>, Error> {
         let mut found = None;
-        self.browse(&Filter { limit: Some(1), ..filter.clone() }, |entry| found = Some(entry)).await?;
-        Ok(found)
+        let view = self.browse(&Filter { limit: Some(1), ..filter.clone() }, |entry| found = Some(entry)).await?;
+        // An edit would not find it again, and would blame another reader.
+        if view.vanished { Err(Error::Vanished(self.name.clone())) } else { Ok(found) }
     }
 
     /// How many messages wait in a queue of this broker. It does not look at them.

@@ -68,7 +68,7 @@ async fn the_printed_topology_serves_a_guard_an_inspector_and_an_operator_with_n
     let dlq = format!("{quoted}.dlq");
     let listed = run(&format!("list {dlq} --json --url {inspector}")).await.says(0, "broken").json().remove(0);
     for user in [&inspector, &operator] {
-        for look in ["stats", "list", "parked", "export", "audit", "discard --all --dry-run"] {
+        for look in ["stats", "list", "parked", "export", "discard --all --dry-run"] {
             run(&format!("{look} {dlq} --url {user}")).await.says(0, "");
         }
         run(&format!("{check} {user}")).await.says(1, "holds dead letters");
@@ -104,6 +104,7 @@ async fn the_printed_topology_serves_a_guard_an_inspector_and_an_operator_with_n
     };
     assert_eq!(note, ("k".into(), None));
     let actions = run(&format!("audit {dlq} --json --url {inspector}")).await.json();
+    assert_eq!(run(&format!("audit {dlq} --json --url {operator}")).await.json(), actions);
     let expected = ["edit", "replay", "discard", "import", "release"].map(|action| json!([action, users[2]]));
     assert_eq!(Vec::from_iter(actions.iter().map(|action| json!([action["action"], action["user"]]))), expected);
 
