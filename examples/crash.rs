@@ -14,11 +14,12 @@ use anyhow::{Context, Result, ensure};
 use lapin_poison_guard::lapin::options::QueueDeclareOptions;
 use lapin_poison_guard::lapin::types::{AMQPValue, FieldTable};
 use lapin_poison_guard::lapin::{Connection, ConnectionProperties};
-use lapin_poison_guard::{Message, PoisonGuard, json};
-use tokio::sync::Notify;
+use lapin_poison_guard::{Message, PoisonGuard, State, json};
 
 const ORDERS: u32 = 100;
 const KILLER: u32 = 42;
+/// Each also has an exchange of its name.
+const QUEUES: [&str; 6] = [".dlq", ".suspects", ".retry.1s", ".retry.5s", ".retry.1m", ".retry.10m"];
 
 async fn handle(order: u32, _: Message) -> Result<()> {
     tokio::time::sleep(Duration::from_millis(10)).await;
@@ -30,18 +31,21 @@ async fn handle(order: u32, _: Message) -> Result<()> {
     Ok(())
 }
 
-/// Crash isolation needs no setting. This consumer stops once it has had nothing to do for a while.
+/// Crash isolation needs no setting. This consumer stops once it has quarantined a message, and has nothing left to do.
 async fn consume(url: &str, queue: &str) -> Result<()> {
-    static WORK: Notify = Notify::const_new();
-    let idle = async {
-        WORK.notified().await;
-        while tokio::time::timeout(Duration::from_secs(5), WORK.notified()).await.is_ok() {}
+    let guard = PoisonGuard::new(json(handle)).concurrency(8).prefetch(64);
+    let control = guard.control();
+    let idle = async move {
+        let mut earlier = None;
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let status = control.status();
+            if status.summary.quarantined > 0 && status.state == State::Running && earlier == Some(status.clone()) {
+                break;
+            }
+            earlier = Some(status);
+        }
     };
-    let handler = json(|order, message| {
-        WORK.notify_one();
-        handle(order, message)
-    });
-    let guard = PoisonGuard::new(handler).concurrency(8).prefetch(64).on_event(|_| async { WORK.notify_one() });
     guard.shutdown_on(idle).consume(url, queue).await?;
     Ok(())
 }
@@ -86,10 +90,10 @@ async fn main() -> Result<()> {
         }
     }
 
-    for suffix in ["", ".dlq", ".suspects", ".retry.1s", ".retry.5s", ".retry.1m", ".retry.10m"] {
+    for suffix in [""].into_iter().chain(QUEUES) {
         channel.queue_delete(format!("{queue}{suffix}").into(), Default::default()).await?;
     }
-    for suffix in [".dlx", ".dlq.in", ".guard"] {
+    for suffix in [".dlx", ".dlq.in", ".guard"].into_iter().chain(QUEUES) {
         channel.exchange_delete(format!("{queue}{suffix}").into(), Default::default()).await?;
     }
     Ok(())

@@ -27,6 +27,51 @@ pub(crate) fn prepare(
     edit(&mut headers);
 
     let mut changed = Vec::new();
+    let (copy, slack) = plain(original, &mut changed);
+    let unsendable = |(name, value): (&ShortString, &AMQPValue)| size_of_entry(name, value, 1).is_none();
+    if headers.0.iter().any(unsendable) {
+        changed.extend(headers.0.iter().filter(|entry| unsendable(*entry)).map(|(name, _)| name.to_string()));
+        headers.0 = headers.0.iter().map(|(name, value)| (sendable(name), mend(value, 1))).collect();
+    }
+    // A `frame_max` of 0 means no limit.
+    let frame_max = if frame_max == 0 { usize::MAX / 2 } else { frame_max };
+    fit(&mut headers, (frame_max + slack).saturating_sub(RESERVED + BROKER_ROOM.min(frame_max / 4)), &mut changed);
+    if !changed.is_empty() {
+        let earlier = headers.text(header::TRUNCATED).map(str::to_owned);
+        let note = earlier.into_iter().chain(changed).collect::<Vec<_>>().join(", ").replace('\0', "\u{fffd}");
+        headers.set_text(header::TRUNCATED, &note[..note.floor_char_boundary(LONGEST_NOTE)]);
+    }
+    copy.with_delivery_mode(PERSISTENT).with_headers(headers.take())
+}
+
+/// The properties of one of the guard's own copies, with what the guard had to change put back.
+///
+/// The broker vouches only for the `user_id` that a message was published with. So the header that names the first
+/// sender is believed on a copy that `signer`, the guard's user, published, and on no other.
+pub(crate) fn restore(mut copy: BasicProperties, signer: Option<&str>) -> BasicProperties {
+    let short = |copy: &BasicProperties, name| copy.text(name).map(ShortString::truncated);
+    if let Some(priority) = copy.count(header::ORIGINAL_PRIORITY).and_then(|priority| priority.try_into().ok()) {
+        copy = copy.with_priority(priority);
+    }
+    let handed_back = copy.expiration().is_some() && copy.value(header::EXPIRES_AT).is_some();
+    if let Some(expiration) = short(&copy, header::ORIGINAL_EXPIRATION).filter(|_| handed_back) {
+        copy = copy.with_expiration(expiration);
+    }
+    match copy.user_id().as_ref().zip(short(&copy, header::ORIGINAL_USER_ID)) {
+        None => copy,
+        Some((publisher, sender)) if Some(publisher.as_str()) == signer => copy.with_user_id(sender),
+        // Another replica's or an operator's name would pass for the sender's. lapin cannot unset a property.
+        Some(_) => {
+            let unsigned = plain(&copy, &mut Vec::new()).0.with_headers(copy.headers().clone().unwrap_or_default());
+            let unsigned = copy.delivery_mode().iter().fold(unsigned, |all, mode| all.with_delivery_mode(*mode));
+            copy.expiration().iter().cloned().fold(unsigned, BasicProperties::with_expiration)
+        }
+    }
+}
+
+/// The properties that the broker does not act on, and the bytes by which they fall short of their longest. Those that
+/// lapin could not send are mended, and added to `changed`.
+fn plain(original: &BasicProperties, changed: &mut Vec<String>) -> (BasicProperties, usize) {
     type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
     let texts: [(&str, &Option<ShortString>, Setter); 8] = [
         ("content_type", original.content_type(), BasicProperties::with_content_type),
@@ -38,7 +83,7 @@ pub(crate) fn prepare(
         ("app_id", original.app_id(), BasicProperties::with_app_id),
         ("cluster_id", original.cluster_id(), BasicProperties::with_cluster_id),
     ];
-    let mut copy = BasicProperties::default().with_delivery_mode(PERSISTENT);
+    let mut copy = BasicProperties::default();
     let mut slack = 10 * 256;
     for (name, text, set) in texts {
         let Some(text) = text else { continue };
@@ -55,21 +100,7 @@ pub(crate) fn prepare(
     if let Some(timestamp) = *original.timestamp() {
         copy = copy.with_timestamp(timestamp);
     }
-
-    let unsendable = |(name, value): (&ShortString, &AMQPValue)| size_of_entry(name, value, 1).is_none();
-    if headers.0.iter().any(unsendable) {
-        changed.extend(headers.0.iter().filter(|entry| unsendable(*entry)).map(|(name, _)| name.to_string()));
-        headers.0 = headers.0.iter().map(|(name, value)| (sendable(name), mend(value, 1))).collect();
-    }
-    // A `frame_max` of 0 means no limit.
-    let frame_max = if frame_max == 0 { usize::MAX / 2 } else { frame_max };
-    fit(&mut headers, (frame_max + slack).saturating_sub(RESERVED + BROKER_ROOM.min(frame_max / 4)), &mut changed);
-    if !changed.is_empty() {
-        let earlier = headers.text(header::TRUNCATED).map(str::to_owned);
-        let note = earlier.into_iter().chain(changed).collect::<Vec<_>>().join(", ").replace('\0', "\u{fffd}");
-        headers.set_text(header::TRUNCATED, &note[..note.floor_char_boundary(LONGEST_NOTE)]);
-    }
-    copy.with_headers(headers.take())
+    (copy, slack)
 }
 
 /// Takes off what would expire the copy, route it elsewhere, close the channel or look like a dead-letter cycle.
@@ -95,7 +126,7 @@ fn disarm(original: &BasicProperties, headers: &mut Headers) {
     }
     headers.0.retain(|name, _| {
         let name = name.as_str();
-        !(matches!(name, "BCC" | "x-acquired-count" | header::DEATH | header::DELIVERY_COUNT)
+        !(matches!(name, "BCC" | header::ACQUIRED_COUNT | header::DEATH | header::DELIVERY_COUNT)
             || name.starts_with("x-first-death-")
             || name.starts_with("x-last-death-"))
     });

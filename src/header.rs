@@ -6,6 +6,7 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
 pub(crate) const DELIVERY_COUNT: &str = "x-delivery-count";
+pub(crate) const ACQUIRED_COUNT: &str = "x-acquired-count";
 pub(crate) const RETRY_COUNT: &str = "x-retry-count";
 pub(crate) const DEATH: &str = "x-death";
 
@@ -14,6 +15,7 @@ pub(crate) const ORIGINAL_ROUTING_KEY: &str = "dlq-original-routing-key";
 pub(crate) const ORIGINAL_QUEUE: &str = "dlq-original-queue";
 pub(crate) const ORIGINAL_EXPIRATION: &str = "dlq-original-expiration";
 pub(crate) const ORIGINAL_USER_ID: &str = "dlq-original-user-id";
+pub(crate) const ORIGINAL_PRIORITY: &str = "dlq-original-priority";
 pub(crate) const ORIGINAL_CC: &str = "dlq-original-cc";
 pub(crate) const ORIGINAL_DEATHS: &str = "dlq-original-deaths";
 /// Present only if it is not `<original queue>.guard`.
@@ -62,6 +64,8 @@ pub(crate) const STRIKES: &str = "dlq-strikes";
 pub(crate) const SUSPECT_ID: &str = "dlq-suspect-id";
 /// On a suspect that is about to run with nothing beside it. If that copy is redelivered, it is quarantined.
 pub(crate) const LAST_CHANCE: &str = "dlq-last-chance";
+/// On a note that tells the next guard of the broker's consumer time-out.
+pub(crate) const CONSUMER_TIMEOUT_MS: &str = "dlq-consumer-timeout-ms";
 
 /// The key of an ordered message that holds up the later ones.
 pub(crate) const ORDER_KEY: &str = "dlq-order-key";
@@ -75,7 +79,8 @@ pub(crate) const ORDER_LAST: &str = "dlq-order-last";
 pub(crate) const ORDER_RELEASE: &str = "dlq-order-release";
 
 /// What a copy never inherits from the message that it is made of.
-pub(crate) const OF_ONE_COPY: [&str; 14] = [
+pub(crate) const OF_ONE_COPY: [&str; 15] = [
+    ORIGINAL_PRIORITY,
     EXPIRES_AT,
     SNOOZED_MS,
     STRIKES,

@@ -42,12 +42,14 @@
 //! | `cli` | the `poison-guard` command |
 //! | `rustls--ring`, `rustls-native-certs`, `native-tls` and lapin's other TLS features | `amqps://` |
 
+mod batch;
 mod body;
 mod broker;
 mod copy;
 pub mod dlq;
 #[cfg(doctest)]
 mod doctests;
+mod endpoint;
 mod error;
 mod failure;
 mod guard;
@@ -57,6 +59,7 @@ mod message;
 mod note;
 mod observe;
 mod policy;
+mod process;
 mod quarantine;
 mod repair;
 pub mod testing;
@@ -66,7 +69,8 @@ pub mod ui;
 
 pub use lapin;
 
-pub use broker::Endpoint;
+pub use batch::{Batch, BatchOutput, batch};
+pub use endpoint::Endpoint;
 pub use error::Error;
 pub use failure::{
     Cause, Class, Classifier, DecodeError, Failure, HandlerError, IntoClassifier, Marked, ResultExt, Rules,
@@ -74,7 +78,7 @@ pub use failure::{
 pub use guard::{OnPoison, PoisonGuard};
 pub use handler::{Decoding, Handler, decode, decode_message, json};
 pub use message::Message;
-pub use observe::{Event, Outcome, Summary};
+pub use observe::{Control, Event, Outcome, State, Status, Summary};
 pub use policy::RetryPolicy;
 pub use quarantine::{BoundQuarantine, Quarantine};
 

@@ -1,5 +1,7 @@
 //! Notes: empty messages by which guards and operators tell a guard something. No handler sees one.
 
+use std::time::Duration;
+
 use lapin::BasicProperties;
 
 use crate::header::{self, Headers};
@@ -23,6 +25,12 @@ pub(crate) fn release_note(queue: &str, key: &str, token: Option<&str>, by: &str
 /// Asks nothing of the guard that gets it, but its delivery shows that guard to be the active consumer.
 pub(crate) fn wake_up(queue: &str) -> BasicProperties {
     note(queue, Headers::default().set_text(header::ORDER_RELEASE, ""))
+}
+
+/// Tells the guard that gets it of the broker's consumer time-out.
+pub(crate) fn consumer_timeout(queue: &str, limit: Duration) -> BasicProperties {
+    let mut headers = Headers::default();
+    note(queue, headers.set_text(header::ORDER_RELEASE, "").set_count(header::CONSUMER_TIMEOUT_MS, limit.as_millis()))
 }
 
 fn note(queue: &str, headers: &mut Headers) -> BasicProperties {

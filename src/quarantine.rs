@@ -6,12 +6,13 @@ use std::sync::Arc;
 use lapin::BasicProperties;
 use lapin::message::Delivery;
 use tokio::sync::Mutex;
+use uuid::Uuid;
 
 use crate::broker::{Channel, Connection, Envelope};
 use crate::header::{self, Headers, Lookup};
 use crate::policy::Counters;
-use crate::topology::{DeadLetters, Destination, Topology};
-use crate::{Classifier, Error, Failure, HandlerError, Message, Rules, copy};
+use crate::topology::{DeadLetters, Destination, SetUp, Start, Topology};
+use crate::{Classifier, Error, Failure, HandlerError, Message, Rules, copy, observe};
 
 /// Where a message goes when it has no attempt left: by default to the queue `<q>.dlq`, with its original bytes and
 /// the `dlq-` headers that explain it.
@@ -99,9 +100,8 @@ impl Quarantine {
             return Err(Error::Setting("`drop_and_count` needs a guard; in a loop of your own, just ack".into()));
         }
         topology.validate()?;
-        let bound = BoundQuarantine { settings: self, connection, topology, channel: Mutex::default() };
-        *bound.channel.lock().await = Some(bound.open().await?);
-        Ok(bound)
+        let channel = opened(&topology, topology.start(connection, Start::Quarantine).await?);
+        Ok(BoundQuarantine { settings: self, connection, topology, channel: Mutex::new(Some(channel)) })
     }
 
     pub(crate) fn dead_letters(&self) -> Result<DeadLetters, Error> {
@@ -113,28 +113,34 @@ impl Quarantine {
         }
     }
 
-    /// Writes the diagnostics into a copy's headers, and returns its `dlq-id`.
-    pub(crate) fn stamp(&self, failure: &Failure, attempts: u32, headers: &mut Headers) -> String {
-        let id = uuid::Uuid::now_v7().to_string();
+    pub(crate) fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// Writes the diagnostics into a copy's headers. `now` is in Unix seconds.
+    pub(crate) fn stamp(&self, failure: &Failure, attempts: u32, id: Uuid, now: u64, headers: &mut Headers) {
         headers.remove(crate::repair::REPAIRED);
-        stamp_first_failure(headers);
-        headers
-            .set_text(header::ID, &id)
+        stamp_first_failure(headers, now);
+        stamp_error(headers, failure)
+            .set_text(header::ID, id.as_hyphenated().encode_lower(&mut Uuid::encode_buffer()))
             .set_text(header::CAUSE, failure.cause.as_str())
-            .set_text(header::CLASSIFICATION, failure.class.as_str())
-            .set_text(header::EXCEPTION_CLASS, &failure.name)
-            .set_text(header::FAILURE_REASON, &failure.reason)
             .set_text(header::FAILURE_DETAIL, failure.detail.as_ref().unwrap_or(&failure.reason))
             .set_count(header::ATTEMPTS, attempts)
-            .set_count(header::LAST_FAILURE_AT, header::unix_time())
+            .set_count(header::LAST_FAILURE_AT, now)
             .set_text(header::CONSUMER_VERSION, &self.version)
             .set_text(header::CONSUMER_HOST, &self.host);
-        id
     }
 }
 
-pub(crate) fn stamp_first_failure(headers: &mut Headers) {
-    let first = headers.count(header::FIRST_FAILURE_AT).unwrap_or_else(header::unix_time);
+pub(crate) fn stamp_error<'h>(headers: &'h mut Headers, failure: &Failure) -> &'h mut Headers {
+    headers
+        .set_text(header::CLASSIFICATION, failure.class.as_str())
+        .set_text(header::EXCEPTION_CLASS, &failure.name)
+        .set_text(header::FAILURE_REASON, &failure.reason)
+}
+
+pub(crate) fn stamp_first_failure(headers: &mut Headers, now: u64) {
+    let first = headers.count(header::FIRST_FAILURE_AT).unwrap_or(now);
     headers.set_count(header::FIRST_FAILURE_AT, first);
 }
 
@@ -181,10 +187,10 @@ impl BoundQuarantine<'_> {
         let class = Rules::new().classify(error.as_error());
         let mut failure = Failure::of_error(error.as_error(), std::any::type_name::<E>(), class);
         failure.add_detail(error);
-        let mut id = String::new();
+        let id = Uuid::now_v7();
         let to = (&self.topology, Destination::DeadLetters);
         let copy = copy_for(&Message::new(envelope, counters, None), to, self.connection.frame_max(), |headers| {
-            id = self.settings.stamp(&failure, counters.attempt(), headers);
+            self.settings.stamp(&failure, counters.attempt(), id, header::unix_time(), headers);
         });
 
         let mut slot = self.channel.lock().await;
@@ -202,18 +208,18 @@ impl BoundQuarantine<'_> {
             let closed = lapin::ErrorKind::InvalidChannelState(lapin::ChannelState::Closed, "the original's ack");
             return Err(Error::Disconnected(closed.into()));
         }
-        Ok(id)
+        Ok(id.to_string())
     }
 
     async fn open(&self) -> Result<Arc<dyn Channel>, Error> {
-        let channel = self.connection.channel().await?;
-        self.topology.find_dlx(&*channel).await?;
-        // The way back to the work queue is for replays.
-        for destination in [Destination::DeadLetters, Destination::Work] {
-            self.topology.provide(&*channel, &self.topology.objects_for(destination)).await?;
-        }
-        Ok(channel)
+        let objects = self.topology.objects_for(Destination::DeadLetters);
+        Ok(opened(&self.topology, self.topology.restore(self.connection, &objects).await?))
     }
+}
+
+fn opened(topology: &Topology, set_up: SetUp) -> Arc<dyn Channel> {
+    set_up.lost.iter().for_each(|name| observe::log_lost_queue(&topology.queue, name, &topology.prefix));
+    set_up.channel
 }
 
 impl fmt::Debug for BoundQuarantine<'_> {

@@ -140,3 +140,33 @@ tests:
           - exp_labels: { queue: orders, severity: critical }
             exp_annotations:
               summary: Each message of orders fails, so the consumer has slowed down
+
+  - name: suspects that stay alert, and those that pass do not
+    interval: 1m
+    input_series:
+      - series: poison_guard_suspects{queue="orders"}
+        values: 0 900 0 0 0 1x10
+    alert_rule_test:
+      - { eval_time: 8m, alertname: PoisonGuardIsolating, exp_alerts: [] }
+      - eval_time: 11m
+        alertname: PoisonGuardIsolating
+        exp_alerts:
+          - exp_labels: { queue: orders, severity: warning }
+            exp_annotations:
+              summary: Messages of orders have been suspected of crashing the consumer for 5 minutes
+
+  - name: a lost queue alerts for an hour, also if it was found at start-up
+    interval: 1m
+    input_series:
+      - series: poison_guard_queues_lost_total{queue="orders"}
+        values: 1x90
+      - series: poison_guard_queues_lost_total{queue="mail"}
+        values: 0x90
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: PoisonGuardQueueLost
+        exp_alerts:
+          - exp_labels: { queue: orders, severity: critical }
+            exp_annotations:
+              summary: A queue of the guard of orders was deleted, with its messages
+      - { eval_time: 62m, alertname: PoisonGuardQueueLost, exp_alerts: [] }

@@ -60,3 +60,21 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "Each message of {{ $labels.queue }} fails, so the consumer has slowed down"
+
+      - alert: PoisonGuardIsolating
+        expr: max by (queue) (max_over_time(poison_guard_suspects[1m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Messages of {{ $labels.queue }} have been suspected of crashing the consumer for 5 minutes"
+
+      # A loss that is found at start-up is counted before the first scrape, so `increase` would miss it.
+      - alert: PoisonGuardQueueLost
+        expr: |
+          sum by (queue) (
+            poison_guard_queues_lost_total > 0
+            unless poison_guard_queues_lost_total == poison_guard_queues_lost_total offset 1h
+          )
+        labels: { severity: critical }
+        annotations:
+          summary: "A queue of the guard of {{ $labels.queue }} was deleted, with its messages"

@@ -177,14 +177,23 @@ impl Channel for AmqpChannel {
         self.login.clone()
     }
 
-    async fn consume(&self, queue: &str, prefetch: u16, mut arguments: FieldTable) -> Result<Deliveries> {
+    async fn consume_as(
+        &self,
+        tag: Option<&str>,
+        queue: &str,
+        prefetch: u16,
+        mut arguments: FieldTable,
+    ) -> Result<Deliveries> {
         if !arguments.contains_key("x-stream-offset") && !arguments.contains_key("x-priority") {
             // It is the default, and only a stream refuses it.
             arguments.insert("x-priority".into(), 0.into());
         }
         self.channel.basic_qos(prefetch, Default::default()).await?;
         // Each delivery carries the tag, and one that the broker makes up has 31 bytes.
-        let tag = format!("guard-{}", self.tags.fetch_add(1, Relaxed)).into();
+        let tag = match (tag, self.tags.fetch_add(1, Relaxed)) {
+            (Some(tag), 1) => short(tag)?,
+            (tag, number) => short(&format!("{:.60}-{number}", tag.unwrap_or("guard")))?,
+        };
         let consumer = self.channel.basic_consume(short(queue)?, tag, Default::default(), arguments).await?;
         Ok(self.deliveries(consumer, None))
     }

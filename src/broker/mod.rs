@@ -2,7 +2,6 @@
 
 pub(crate) mod acks;
 pub(crate) mod amqp;
-mod endpoint;
 mod flight;
 
 use std::sync::Arc;
@@ -13,9 +12,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, ErrorKind, ExchangeKind, Result};
-use tokio::sync::{Mutex, RwLock};
 
-pub use endpoint::Endpoint;
 pub(crate) use flight::{Confirmed, Flight, MAX_IN_FLIGHT};
 
 pub(crate) const ACCESS_REFUSED: u16 = 403;
@@ -63,8 +60,24 @@ pub(crate) enum Refusal {
     Nacked,
     #[error("the broker did not answer, as when a queue has no leader")]
     Unanswered,
+    #[error("a body is over the broker's `max_message_size` of {0} bytes; raise that limit")]
+    TooLarge(usize),
     #[error("{0}")]
     Lost(lapin::Error),
+}
+
+impl Refusal {
+    /// The broker closes the channel on a body over its limit, and so refuses all that are in flight with it.
+    pub fn or_too_large(self) -> Self {
+        let limit =
+            |text: String| text.split_once("max size ")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+        match &self {
+            Self::Lost(error) if reply_code(error) == Some(PRECONDITION_FAILED) => {
+                limit(error.to_string()).map_or(self, Self::TooLarge)
+            }
+            _ => self,
+        }
+    }
 }
 
 /// Something to declare. All are durable.
@@ -82,22 +95,8 @@ pub(crate) struct QueueState {
     pub consumers: u32,
 }
 
-/// What the guards of one process share, so that a crash has one message to blame.
-#[derive(Clone, Default)]
-pub(crate) struct Process {
-    /// Held while a suspect runs.
-    pub suspect: Arc<Mutex<()>>,
-    /// Shared by the other messages that run, and taken from them for a suspect's last chance.
-    pub floor: Arc<RwLock<()>>,
-}
-
 /// Ends when the consumer is cancelled, by either side.
 pub(crate) type Deliveries = BoxStream<'static, Result<Delivery>>;
-
-#[async_trait]
-pub(crate) trait Dialer: Send + Sync {
-    async fn dial(&self) -> Result<Arc<dyn Connection>>;
-}
 
 #[async_trait]
 pub(crate) trait Connection: Send + Sync {
@@ -120,14 +119,6 @@ pub(crate) trait Connection: Send + Sync {
     fn is_blocked(&self) -> bool;
 
     async fn close(&self);
-
-    fn process(&self) -> Process {
-        static PROCESS: std::sync::LazyLock<Process> = std::sync::LazyLock::new(Process::default);
-        PROCESS.clone()
-    }
-
-    /// Called when the guard has nothing left to do, so that the fake can skip ahead.
-    fn rest(&self) {}
 }
 
 /// As in AMQP, an error closes the channel, and closing or dropping it requeues what was not acked.
@@ -152,7 +143,18 @@ pub(crate) trait Channel: Send + Sync {
     fn login(&self) -> String;
 
     /// Fails on a stream, unless `arguments` has an `x-stream-offset`.
-    async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries>;
+    async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries> {
+        self.consume_as(None, queue, prefetch, arguments).await
+    }
+
+    /// A channel's later consumers have a number after the `tag`.
+    async fn consume_as(
+        &self,
+        tag: Option<&str>,
+        queue: &str,
+        prefetch: u16,
+        arguments: FieldTable,
+    ) -> Result<Deliveries>;
 
     /// Stops the channel's consumers. What they were sent still arrives.
     async fn cancel(&self) -> Result<()>;

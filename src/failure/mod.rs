@@ -88,7 +88,6 @@ pub struct Failure {
     pub(crate) detail: Option<String>,
     pub(crate) requested_wait: Option<Duration>,
     /// The handler asked to wait this long at no cost in attempts.
-    #[allow(dead_code)]
     pub(crate) snooze: Option<Duration>,
 }
 
@@ -166,7 +165,6 @@ impl Failure {
     }
 
     /// Passes each text that came from the error through `redact`.
-    #[allow(dead_code)]
     pub(crate) fn rewrite(&mut self, redact: impl Fn(&str) -> String) {
         let rewritten = |limit, text: &str| bounded(limit, format_args!("{}", redact(text)));
         if let Some(text) = self.named_from.take() {

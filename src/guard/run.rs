@@ -1,54 +1,57 @@
-//! A guard from its start to its end, across the sessions that lost connections divide it into.
+//! A guard from its start to its end, across the sessions that pauses and lost connections divide it into.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::{BoxFuture, select_all};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::Settings;
+use super::consumer_timeout::ConsumerTimeout;
+use super::isolation::History;
+use super::link::task_failed;
+use super::settings::Context;
 use super::worker::Worker;
-use crate::observe::{Meters, Observer};
+use crate::observe::Observer;
 use crate::policy::Breaker;
-use crate::topology::{DeadLetters, Destination, Topology};
-use crate::{Error, Summary};
-
-/// What does not change while a guard runs.
-pub(super) struct Context {
-    pub settings: Settings,
-    pub topology: Topology,
-    pub messages: Arc<crate::message::MessageSettings>,
-    pub worker: Arc<dyn Worker>,
-    pub meters: Arc<Meters>,
-}
+use crate::topology::{DeadLetters, Destination};
+use crate::{Error, State, Summary};
 
 /// What outlasts a session.
 pub(super) struct Run {
     pub context: Arc<Context>,
+    pub worker: Arc<dyn Worker>,
     pub observer: Observer,
     pub stop: CancellationToken,
-    pub breaker: Option<Breaker>,
-    pub consumer_timeout: Duration,
-    /// Times in a row that a connection was lost under a suspect. They were not its crashes.
-    pub pardons: u32,
+    pub paused: watch::Receiver<bool>,
+    pub breaker: Breaker,
+    pub consumer_timeout: ConsumerTimeout,
+    pub history: History,
+    /// The `user_id` of the guard's copies. It is asked for when the first message with a sender arrives.
+    pub signer: Option<Option<String>>,
 }
 
 impl Run {
-    pub fn new(context: Context, observer: Observer) -> Self {
+    pub fn new(context: Context, worker: Arc<dyn Worker>, observer: Observer, paused: watch::Receiver<bool>) -> Self {
         Self {
-            breaker: context.settings.breaker.map(Breaker::new),
-            consumer_timeout: context.settings.consumer_timeout,
+            breaker: Breaker::new(context.settings.breaker),
+            consumer_timeout: context
+                .settings
+                .consumer_timeout
+                .map_or(ConsumerTimeout::Assumed, ConsumerTimeout::Known),
             context: Arc::new(context),
+            worker,
             observer,
             stop: CancellationToken::new(),
-            pardons: 0,
+            paused,
+            history: History::default(),
+            signer: None,
         }
     }
 
-    /// Runs `sessions` as a task, which keeps the loop and its workers on one thread while the load is light.
-    pub async fn drive<F>(
+    /// Runs `sessions` as a task, which keeps the driver and its workers on one thread while the load is light.
+    pub async fn spawn<F>(
         self,
         signals: Vec<BoxFuture<'static, ()>>,
         sessions: impl FnOnce(Self) -> F,
@@ -59,6 +62,7 @@ impl Run {
         let stop = self.stop.clone();
         let mut task = AbortOnDropHandle::new(tokio::spawn(sessions(self).in_current_span()));
         let joined = tokio::select! {
+            biased;
             joined = &mut task => joined,
             _ = async { select_all(signals).await }, if !signals.is_empty() => {
                 stop.cancel();
@@ -66,8 +70,26 @@ impl Run {
             }
         };
         let (mut run, result) = joined.map_err(task_failed)?;
+        if let Some(error) = result.as_ref().err() {
+            run.observer.broker_error(format_args!("{error:?}"))
+        }
         let summary = run.observer.finish().await;
         result.map(|()| summary)
+    }
+
+    /// Waits for as long as the guard is paused. Returns whether it is to go on.
+    pub async fn resumed(&mut self) -> bool {
+        if *self.paused.borrow() && !self.stop.is_cancelled() {
+            tracing::info!(queue = self.context.topology.queue, "paused");
+            self.observer.enter(State::Paused);
+            let resumed = async { self.paused.wait_for(|paused| !paused).await.is_ok() };
+            if self.stop.run_until_cancelled(resumed).await == Some(false) {
+                // Nobody has a `Control` to resume it with.
+                self.stop.cancelled().await;
+            }
+            self.observer.enter(State::Starting);
+        }
+        !self.stop.is_cancelled()
     }
 
     pub fn announce(&self) {
@@ -80,12 +102,17 @@ impl Run {
             }
         }
     }
-}
 
-/// A panic in the guard's own code goes on to its caller. Otherwise the runtime is shutting down.
-pub(super) fn task_failed(error: tokio::task::JoinError) -> Error {
-    match error.try_into_panic() {
-        Ok(panic) => std::panic::resume_unwind(panic),
-        Err(error) => lapin::Error::from(std::io::Error::from(error)).into(),
+    pub fn report_dlx_loop(&self) {
+        let topology = &self.context.topology;
+        let [to, instead] = [Destination::DeadLetters, Destination::LastResort].map(|to| topology.describe(to));
+        tracing::error!(
+            queue = topology.queue,
+            "{to} leads back to the work queue, in a loop; this message went to {instead}"
+        );
+    }
+
+    pub fn report_lost(&mut self, queues: Vec<String>) {
+        queues.iter().for_each(|name| self.observer.queue_lost(name, &self.context.topology.prefix));
     }
 }

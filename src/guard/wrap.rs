@@ -1,68 +1,56 @@
 //! A guard around a consumer that the program already has.
 
-use std::fmt;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, future, stream};
 use lapin::ErrorKind;
 use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
-use super::PoisonGuard;
+use super::driver::Driver;
+use super::link::{CLOSING, Consumer};
 use super::run::Run;
-use super::session::{Link, Session};
-use super::shutdown::CLOSING;
 use crate::broker::amqp::AmqpChannel;
-use crate::broker::{Channel, Connection, PRECONDITION_FAILED, reply_code};
-use crate::{Error, Summary};
+use crate::broker::{Channel, Connection, Envelope, PRECONDITION_FAILED, reply_code};
+use crate::topology::{Destination, Start};
+use crate::{Error, State, Summary, note};
 
-impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
-    /// Takes over `consumer`, which was started on `channel` of `connection`, until
-    /// [`shutdown_on`](Self::shutdown_on) fires.
-    ///
-    /// The guard opens further channels on `connection` for its copies. It acks only this consumer's deliveries, so
-    /// the channel may be shared, and it closes nothing of yours. Set a prefetch with `basic_qos` before you start
-    /// the consumer. If lapin's auto-recovery is on, the guard goes on after a recovery.
-    ///
-    /// # Errors
-    /// A bad setting, permission or name at start-up. Later, [`Error::Disconnected`], [`Error::Cancelled`] or
-    /// [`Error::Unparsable`]. Close the channel then, and the broker redelivers what was not acked.
-    pub async fn wrap(
-        self,
-        connection: &lapin::Connection,
-        channel: &lapin::Channel,
-        consumer: lapin::Consumer,
-    ) -> Result<Summary, Error> {
-        if self.settings.ordering.is_some() {
-            return Err(Error::Setting("`ordered_by` needs `consume`, which owns its channels, not `wrap`".into()));
+pub(super) async fn wrap(
+    (run, signals): (Run, Vec<BoxFuture<'static, ()>>),
+    connection: &lapin::Connection,
+    channel: lapin::Channel,
+    consumer: lapin::Consumer,
+) -> Result<Summary, Error> {
+    let (requests, inbox) = flume::unbounded();
+    let borrowed =
+        Arc::new(Borrowed { requests, frame_max: connection.frame_max(), status: connection.status().clone() });
+    let lend = inbox.into_stream().for_each_concurrent(None, |reply: oneshot::Sender<_>| async move {
+        let _no_longer_wanted = reply.send(connection.channel().await);
+    });
+    let running = run.spawn(signals, |mut run| async move {
+        let known = run.consumer_timeout;
+        let result = sessions(&mut run, borrowed.clone(), channel, consumer).await;
+        if result.is_err() && run.consumer_timeout != known {
+            let _lost = timeout(CLOSING, pass_on_consumer_timeout(&run, &*borrowed)).await;
         }
-        let (run, signals) = self.prepare(consumer.queue().as_str())?;
-        let (requests, inbox) = flume::unbounded();
-        let borrowed =
-            Arc::new(Borrowed { requests, frame_max: connection.frame_max(), status: connection.status().clone() });
-        let lend = inbox.into_stream().for_each_concurrent(None, |reply: oneshot::Sender<_>| async move {
-            let _no_longer_wanted = reply.send(connection.channel().await);
-        });
-        let (status, channel) = (connection.status().clone(), channel.clone());
-        let drive = run.drive(signals, |mut run| async move {
-            let result = sessions(&mut run, borrowed, status, channel, consumer).await;
-            (run, result)
-        });
-        tokio::select! {
-            result = drive => result,
-            never = async { lend.await; std::future::pending().await } => never,
-        }
+        (run, result)
+    });
+    tokio::select! {
+        biased;
+        result = running => result,
+        never = async { lend.await; std::future::pending().await } => never,
     }
 }
 
 async fn sessions(
     run: &mut Run,
-    connection: Arc<dyn Connection>,
-    status: lapin::ConnectionStatus,
+    connection: Arc<Borrowed>,
     channel: lapin::Channel,
-    mut consumer: lapin::Consumer,
+    mut users_consumer: lapin::Consumer,
 ) -> Result<(), Error> {
     let (context, stop) = (run.context.clone(), run.stop.clone());
     let queue = &context.topology.queue;
@@ -71,41 +59,70 @@ async fn sessions(
         tracing::warn!(queue, "the channel has no prefetch, so the whole queue may enter memory; call `basic_qos`");
     }
     let mut earlier: Option<Arc<AmqpChannel>> = None;
+    // A pause cancels the user's consumer, so the guard then starts its own.
+    let (mut was_paused, mut lost) = (false, false);
     loop {
-        let life = Arc::new(AmqpChannel::new(channel.clone()));
         let session = async {
-            context.topology.set_up(&*connection, false).await?;
-            run.observer.summary.reconnects += u64::from(earlier.is_some());
+            let set_up = context
+                .topology
+                .start(&*connection, if earlier.is_some() { Start::Again } else { Start::Wrap })
+                .await?;
+            run.report_lost(set_up.lost);
+            run.observer.summary().reconnects += u64::from(std::mem::take(&mut lost));
             run.announce();
-            let mut deliveries = life.deliveries(consumer.clone(), earlier.replace(life.clone()).as_deref());
+            let (connection, publisher) = (connection.clone(), connection.clone());
+            let mut consumer = Consumer { connection, publisher, channel: set_up.channel, prefetch };
+            if was_paused {
+                let deliveries = consumer.start(&context).await?;
+                let result = Driver::run(run, consumer.clone(), deliveries).await;
+                let _blocked = timeout(CLOSING, consumer.channel.close()).await;
+                return result;
+            }
+            let life = Arc::new(AmqpChannel::new(channel.clone()));
+            let mut deliveries = life.deliveries(users_consumer.clone(), earlier.replace(life.clone()).as_deref());
             let mut recovered = life.clone().recovered().boxed().fuse();
             let deliveries = stream::poll_fn(move |cx| match deliveries.poll_next_unpin(cx) {
                 Poll::Pending => recovered.poll_unpin(cx).map(|error| Some(Err(error))),
                 ready => ready,
             });
-            let link =
-                Link { connection: connection.clone(), publisher: connection.clone(), channel: life.clone(), prefetch };
-            Session::run(run, link, deliveries.boxed()).await
+            consumer.channel = life;
+            Driver::run(run, consumer, deliveries.boxed()).await
         };
         let source = match session.await {
             Err(Error::Disconnected(source)) => source,
+            Ok(()) if run.resumed().await => {
+                was_paused = true;
+                continue;
+            }
             other => return other,
         };
-        while status.reconnecting() || channel.status().reconnecting() {
-            if stop.run_until_cancelled(tokio::time::sleep(Duration::from_millis(50))).await.is_none() {
+        lost = true;
+        run.observer.enter(State::Reconnecting);
+        while connection.status.reconnecting() || channel.status().reconnecting() {
+            if stop.run_until_cancelled(sleep(Duration::from_millis(50))).await.is_none() {
                 return Ok(());
             }
         }
         if !channel.status().connected() {
             // At start-up, a declaration only echoes the cause, and lapin may tell the consumer a moment later.
-            let mut errors = consumer.by_ref().filter_map(|item| future::ready(item.err()));
-            let cause = tokio::time::timeout(CLOSING, errors.next()).await;
+            let mut errors = users_consumer.by_ref().filter_map(|item| future::ready(item.err()));
+            let cause = timeout(CLOSING, errors.next()).await;
             return Err(explain(queue, cause.ok().flatten().unwrap_or(source)));
         }
         if source.is_amqp_soft_error() || matches!(source.kind(), ErrorKind::ChannelsLimitReached) {
             return Err(source.into());
         }
     }
+}
+
+/// The broker's consumer time-out has ended this guard. The next one must know of it, or the same handler would run
+/// into it for ever.
+async fn pass_on_consumer_timeout(run: &Run, connection: &dyn Connection) -> Option<()> {
+    let topology = &run.context.topology;
+    let properties = note::consumer_timeout(&topology.queue, run.consumer_timeout.limit(true)?);
+    let (exchange, routing_key) = topology.route(Destination::Suspects, "");
+    let note = Envelope { exchange, routing_key, properties, ..Envelope::default() };
+    connection.channel().await.ok()?.publish(&[note]).await.pop()?.ok().map(drop)
 }
 
 fn explain(queue: &str, source: lapin::Error) -> Error {

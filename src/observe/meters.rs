@@ -7,6 +7,7 @@ pub(crate) struct Levels {
     pub breaker_open: bool,
     pub parked_keys: usize,
     pub parked_messages: usize,
+    pub stalled: usize,
 }
 
 #[cfg(feature = "metrics")]
@@ -24,6 +25,7 @@ mod real {
     const MESSAGES: &str = "poison_guard_messages_total";
     const BLOCKED: &str = "poison_guard_blocked_keys_total";
     const DROPPED: &str = "poison_guard_dropped_total";
+    const QUEUES_LOST: &str = "poison_guard_queues_lost_total";
     const DLQ_DEPTH: &str = "poison_guard_dlq_depth";
 
     pub(crate) struct Meters {
@@ -32,13 +34,12 @@ mod real {
         blocked: Counter,
         handler_time: Histogram,
         confirm_time: Histogram,
-        levels: [Gauge; 4],
-        stalled: Gauge,
+        levels: [Gauge; 5],
+        suspects: Gauge,
+        queues_lost: Counter,
     }
 
     impl Meters {
-        pub const ENABLED: bool = true;
-
         pub fn new(queue: &str) -> Self {
             let queue = SharedString::from_shared(queue.into());
             let gauge = |name: &'static str, help: &'static str| {
@@ -52,6 +53,7 @@ mod real {
             metrics::describe_counter!(MESSAGES, "Attempts, by how they ended");
             metrics::describe_counter!(BLOCKED, "Quarantines that left a key waiting for an operator");
             metrics::describe_counter!(DROPPED, "Dropped messages, by the name of their error");
+            metrics::describe_counter!(QUEUES_LOST, "Queues of the guard that were found missing");
             metrics::describe_gauge!(DLQ_DEPTH, "Messages that are ready in the DLQ");
             register_failures(&queue);
             Self {
@@ -67,8 +69,10 @@ mod real {
                     gauge("poison_guard_breaker_open", "1 while the outage breaker is open"),
                     gauge("poison_guard_parked_keys", "Keys that wait for a retried or quarantined message"),
                     gauge("poison_guard_parked_messages", "Messages parked behind their key"),
+                    gauge("poison_guard_stalled", "Destinations that refuse copies or do not confirm them"),
                 ],
-                stalled: gauge("poison_guard_stalled", "Destinations that refuse copies or do not confirm them"),
+                suspects: gauge("poison_guard_suspects", "Messages that wait in the suspects' queue"),
+                queues_lost: counter!(QUEUES_LOST, "queue" => queue.clone()),
                 queue,
             }
         }
@@ -99,7 +103,7 @@ mod real {
 
         /// Guards of one queue share their gauges, so each adds its own change.
         pub fn levels(&self, before: Levels, now: Levels) {
-            let values = |l: Levels| [l.in_flight, l.breaker_open.into(), l.parked_keys, l.parked_messages];
+            let values = |l: Levels| [l.in_flight, l.breaker_open.into(), l.parked_keys, l.parked_messages, l.stalled];
             for ((gauge, before), now) in self.levels.iter().zip(values(before)).zip(values(now)) {
                 if before != now {
                     gauge.increment(now as f64 - before as f64);
@@ -107,8 +111,12 @@ mod real {
             }
         }
 
-        pub fn stalled(&self, change: f64) {
-            self.stalled.increment(change);
+        pub fn suspects(&self, depth: u32) {
+            self.suspects.set(depth);
+        }
+
+        pub fn queue_lost(&self) {
+            self.queues_lost.increment(1);
         }
 
         pub fn dlq_depth(&self, depth: u32) {
@@ -122,13 +130,17 @@ mod real {
 
     /// Prometheus's `increase` misses the first burst of a series that it never saw at 0.
     fn register_failures(queue: &SharedString) {
-        use Cause::*;
         let retryable = [Class::Transient, Class::Unknown];
-        let at_once = [NonRetryable, Panic, Crash, TooLarge, Undecodable].map(|cause| (Class::NonRetryable, cause));
+        attempts(queue, "snoozed", "", "").increment(0);
         for class in retryable {
             attempts(queue, "retried", class.as_str(), "").increment(0);
         }
-        for (class, cause) in retryable.map(|class| (class, Exhausted)).into_iter().chain(at_once) {
+        let classes = |cause| {
+            if matches!(cause, Cause::Exhausted | Cause::Expired) { &retryable[..] } else { &[Class::NonRetryable] }
+        };
+        for (class, cause) in
+            Cause::ALL.into_iter().flat_map(|cause| classes(cause).iter().map(move |class| (class, cause)))
+        {
             for outcome in ["quarantined", "dropped"] {
                 attempts(queue, outcome, class.as_str(), cause.as_str()).increment(0);
             }
@@ -141,8 +153,6 @@ pub(crate) struct Meters;
 
 #[cfg(not(feature = "metrics"))]
 impl Meters {
-    pub const ENABLED: bool = false;
-
     pub fn new(_: &str) -> Self {
         Self
     }
@@ -153,6 +163,7 @@ impl Meters {
     pub fn handler_time(&self, _: std::time::Duration) {}
     pub fn confirm_time(&self, _: std::time::Duration) {}
     pub fn levels(&self, _: Levels, _: Levels) {}
-    pub fn stalled(&self, _: f64) {}
+    pub fn suspects(&self, _: u32) {}
+    pub fn queue_lost(&self) {}
     pub fn dlq_depth(&self, _: u32) {}
 }

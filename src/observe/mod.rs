@@ -1,16 +1,21 @@
 //! Tells what became of messages: in the summary, the logs, the metrics and the user's hook.
 
+mod control;
 mod hook;
 mod meters;
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use serde::Serialize;
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::field::Empty;
-use tracing::{Span, error, info_span, warn};
+use tracing::{Span, error, info, info_span, warn};
 
+pub use control::{Control, State, Status};
 pub(crate) use hook::HookFn;
 pub(crate) use meters::{Levels, Meters};
 
@@ -22,13 +27,15 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_NAMES: usize = 100;
 
 /// What a guard did, from its start to its end.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// Attempts that succeeded.
     pub handled: u64,
     /// Attempts that failed and were sent to wait for another.
     pub retried: u64,
+    /// Times that the handler had a message wait, at no cost in attempts.
+    pub snoozed: u64,
     /// Messages sent to the quarantine.
     pub quarantined: u64,
     /// Messages dropped under [`Quarantine::drop_and_count`](crate::Quarantine::drop_and_count).
@@ -37,7 +44,7 @@ pub struct Summary {
     pub dropped_by_error: BTreeMap<String, u64>,
     /// Deliveries put back in the work queue, at no cost in attempts.
     pub handed_back: u64,
-    /// Redeliveries set aside to run alone.
+    /// Redeliveries that were copied with a strike, since they may have caused a crash.
     pub isolated: u64,
     /// Times that the guard resumed after losing its connection.
     pub reconnects: u64,
@@ -53,7 +60,7 @@ pub struct Event {
     pub message: Message,
     /// The message's `message_id` property.
     pub message_id: Option<String>,
-    /// The attempt that failed, from 1.
+    /// The attempt that failed, from 1. For a quarantine it is the `dlq-attempts` header.
     pub attempt: u32,
     /// What went wrong.
     pub failure: Failure,
@@ -89,39 +96,45 @@ pub enum Outcome {
     },
 }
 
-/// Sees each message with its failure, if it had one. The fake builds its report with this.
-pub(crate) type Tap = Box<dyn FnMut(&Message, Option<&Event>) + Send + Sync>;
-
 pub(crate) struct Observer {
-    pub summary: Summary,
-    pub meters: Arc<Meters>,
+    summary: Summary,
+    meters: Arc<Meters>,
     queue: String,
     hook: Option<hook::Hook>,
-    tap: Option<Tap>,
+    status: watch::Sender<Status>,
     levels: Levels,
+    isolating: bool,
     /// For each error name and outcome: when it may next be logged, and the repeats left out since the last line.
     samples: HashMap<String, [(Option<Instant>, u64); 3]>,
 }
 
 impl Observer {
-    pub fn new(queue: &str, hook: Option<HookFn>, tap: Option<Tap>) -> Self {
+    pub fn new(queue: &str, meters: Arc<Meters>, hook: Option<HookFn>, status: watch::Sender<Status>) -> Self {
+        let (summary, levels, samples) = Default::default();
         Self {
-            summary: Summary::default(),
-            meters: Arc::new(Meters::new(queue)),
+            summary,
+            meters,
             queue: queue.into(),
             hook: hook.map(hook::Hook::start),
-            tap,
-            levels: Levels::default(),
-            samples: HashMap::new(),
+            status,
+            levels,
+            isolating: false,
+            samples,
         }
     }
 
-    pub fn handled(&mut self, message: &Message) {
+    pub fn summary(&mut self) -> &mut Summary {
+        &mut self.summary
+    }
+
+    pub fn handled(&mut self) {
         self.summary.handled += 1;
         self.meters.handled();
-        if let Some(tap) = &mut self.tap {
-            tap(message, None);
-        }
+    }
+
+    pub fn snoozed(&mut self) {
+        self.summary.snoozed += 1;
+        self.meters.failed("snoozed", "", "");
     }
 
     /// Reports a failure, once its outcome is safe on the broker.
@@ -162,25 +175,77 @@ impl Observer {
             error!(queue, id, "later messages of this key are held until an operator replays or discards this one");
         }
 
-        if self.hook.is_some() || self.tap.is_some() {
-            let event = Event {
-                queue: queue.into(),
-                message: message.clone(),
-                message_id: message_id.map(Into::into),
-                attempt,
-                failure,
-                outcome,
-            };
-            if let Some(tap) = &mut self.tap {
-                tap(message, Some(&event));
-            }
-            if let Some(hook) = &mut self.hook {
-                hook.send(event);
-            }
+        if let Some(hook) = &mut self.hook {
+            let message_id = message_id.map(Into::into);
+            hook.send(Event { queue: queue.into(), message: message.clone(), message_id, attempt, failure, outcome });
         }
     }
 
-    pub fn levels(&mut self, levels: Levels) {
+    pub fn isolating(&mut self, isolating: bool) {
+        match (std::mem::replace(&mut self.isolating, isolating), isolating) {
+            (false, true) => {
+                warn!(queue = self.queue, "isolating: messages that were never settled run in small groups")
+            }
+            (true, false) => info!(queue = self.queue, "isolation has ended: no suspect is left"),
+            _ => {}
+        }
+    }
+
+    /// The guard has become an ordered queue's active consumer.
+    pub fn took_over(&self, (keys, messages): (usize, usize)) {
+        if keys > 0 {
+            warn!(queue = self.queue, keys, messages, "keys are waiting for a retried or quarantined message");
+        }
+    }
+
+    pub fn queue_lost(&self, name: &str, prefix: &str) {
+        self.meters.queue_lost();
+        log_lost_queue(&self.queue, name, prefix);
+        self.broker_error(format_args!("the queue {name:?} was missing"));
+    }
+
+    pub fn messages_lost(&self, count: u64, from: &str) {
+        if count > 0 {
+            error!(
+                queue = self.queue,
+                count,
+                "messages have left {from:?} unrun: if a policy's TTL or length limit took them, they are in the DLQ, and \
+                 `poison-guard topology {}` prints the policy that prevents it",
+                self.queue
+            );
+        }
+    }
+
+    pub fn broker_error(&self, error: impl Display) {
+        let error = Some(error.to_string());
+        self.status.send_if_modified(|status| std::mem::replace(&mut status.last_error, error) != status.last_error);
+    }
+
+    /// Shows the state, with the counts so far.
+    pub fn enter(&self, state: State) {
+        self.status.send_if_modified(|status| {
+            status.summary.clone_from(&self.summary);
+            let changed = std::mem::replace(&mut status.state, state) != state;
+            if changed {
+                status.since = SystemTime::now();
+            }
+            changed
+        });
+    }
+
+    pub fn show(&mut self, state: State, levels: Levels) {
+        self.enter(if state == State::Running && self.isolating { State::Isolating } else { state });
+        match (self.levels.breaker_open, levels.breaker_open) {
+            (false, true) => error!(queue = self.queue, "many messages in a row have failed; slowing to one a second"),
+            (true, false) => info!(queue = self.queue, "a message has succeeded; back to full speed"),
+            _ => {}
+        }
+        self.meters.levels(std::mem::replace(&mut self.levels, levels), levels);
+    }
+
+    /// The session is over, and holds nothing.
+    pub fn clear_levels(&mut self) {
+        let levels = Levels { breaker_open: self.levels.breaker_open, ..Levels::default() };
         self.meters.levels(std::mem::replace(&mut self.levels, levels), levels);
     }
 
@@ -188,18 +253,29 @@ impl Observer {
         if let Some(hook) = self.hook.take() {
             hook.finish().await;
         }
-        std::mem::take(&mut self.summary)
+        self.summary.clone()
     }
 }
 
 impl Drop for Observer {
     fn drop(&mut self) {
-        self.levels(Levels::default());
+        self.meters.levels(self.levels, Levels::default());
+        self.enter(State::Stopped);
     }
 }
 
-/// The span of one attempt, after OpenTelemetry's conventions for messaging.
-pub(crate) fn span(queue: &str, message: &Message) -> Span {
+pub(crate) fn log_lost_queue(queue: &str, name: &str, prefix: &str) {
+    error!(
+        queue,
+        "the queue {name:?} was missing, and what it held is lost; it is declared again. An `expires` policy deletes a queue \
+         so: the policy \"{prefix}-guard\", which `poison-guard topology {queue}` prints, protects it"
+    );
+}
+
+/// The span of one call of the handler, after OpenTelemetry's conventions for messaging. `first` is the first of
+/// `count` messages.
+pub(crate) fn span(queue: &str, first: &Message, count: usize) -> Span {
+    let message = Some(first).filter(|_| count == 1);
     info_span!(
         "process",
         otel.name = format_args!("process {queue}"),
@@ -209,15 +285,17 @@ pub(crate) fn span(queue: &str, message: &Message) -> Span {
         messaging.system = "rabbitmq",
         messaging.operation.name = "process",
         "messaging.operation.type" = "process",
-        messaging.destination.name = destination(queue, message),
+        messaging.destination.name = message.map_or_else(|| queue.into(), |message| destination(queue, message)),
         messaging.destination.template = queue,
-        messaging.rabbitmq.destination.routing_key = Some(message.routing_key()).filter(|key| !key.is_empty()),
-        messaging.message.id = message.id(),
-        messaging.message.conversation_id = message.properties().correlation_id().as_ref().map(|id| id.as_str()),
+        messaging.rabbitmq.destination.routing_key = message.map(Message::routing_key).filter(|key| !key.is_empty()),
+        messaging.message.id = message.and_then(Message::id),
+        messaging.message.conversation_id =
+            message.and_then(|it| Some(it.properties().correlation_id().as_ref()?.as_str())),
         // OpenTelemetry has no unsigned integers, and would export these as text.
-        messaging.message.body.size = message.body().len() as i64,
-        traceparent = message.header("traceparent"),
-        attempt = i64::from(message.attempt()),
+        messaging.message.body.size = message.map(|message| message.body().len() as i64),
+        messaging.batch.message_count = message.is_none().then_some(count as i64),
+        traceparent = message.and_then(|message| message.header("traceparent")),
+        attempt = message.map(|message| i64::from(message.attempt())),
     )
 }
 

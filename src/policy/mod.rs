@@ -21,6 +21,10 @@ const MAX_DELAYS: usize = 32;
 const LONGEST_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
 /// The most that an error may ask for, so that a wild `Retry-After` cannot bury a message.
 const LONGEST_REQUEST: Duration = Duration::from_secs(24 * 3600);
+/// What a shorter snooze counts as, so that the total bounds their number too.
+const SHORTEST_SNOOZE: Duration = Duration::from_secs(1);
+/// The delay queue for snoozes, under a policy that has none.
+const SNOOZE_QUEUE: Duration = Duration::from_secs(60);
 
 /// How often a failing message is tried, and how long it waits between attempts.
 ///
@@ -49,12 +53,13 @@ pub struct RetryPolicy {
     pub(crate) max_attempts: u32,
     delays: Vec<Duration>,
     jitter: f64,
+    max_snooze: Duration,
     pub(crate) quick_tries: u32,
     pub(crate) quick_pause: Duration,
 }
 
 /// A stay in one delay queue.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Hop {
     /// The queue's delay. Zero means straight back to the work queue.
     pub queue: Duration,
@@ -67,7 +72,14 @@ pub(crate) struct Hop {
 impl Default for RetryPolicy {
     fn default() -> Self {
         let delays = [1, 5, 60, 600].map(Duration::from_secs).into();
-        Self { max_attempts: 5, delays, jitter: 0.0, quick_tries: 0, quick_pause: Duration::ZERO }
+        Self {
+            max_attempts: 5,
+            delays,
+            jitter: 0.0,
+            max_snooze: LONGEST_REQUEST,
+            quick_tries: 0,
+            quick_pause: Duration::ZERO,
+        }
     }
 }
 
@@ -116,6 +128,14 @@ impl RetryPolicy {
         self
     }
 
+    /// Sets how long a handler may [snooze](crate::ResultExt::snooze) a message in all. The default is 24 hours.
+    ///
+    /// Past that, a snooze is a transient failure, and spends an attempt. Each counts as a second or more.
+    pub fn max_snooze(mut self, total: Duration) -> Self {
+        self.max_snooze = total;
+        self
+    }
+
     /// Which attempt a delivery from `queue` is on, for a loop of your own.
     pub fn attempt(delivery: &Delivery, queue: &str) -> u32 {
         Counters::read(&delivery.properties, delivery.redelivered, queue).attempt()
@@ -145,6 +165,19 @@ impl RetryPolicy {
         let queue = long_enough.or(self.delays.iter().max()).copied().filter(|_| !wait.is_zero()).unwrap_or_default();
         let remaining = if queue.is_zero() { Duration::ZERO } else { wait.min(LONGEST_REQUEST).saturating_sub(queue) };
         Hop { queue, leave_after: (wait < queue).then_some(wait), remaining }
+    }
+
+    /// The total after one more snooze, unless that is over the limit.
+    pub(crate) fn snooze(&self, so_far: Duration, wait: Duration) -> Option<Duration> {
+        Some(so_far.saturating_add(whole_millis(wait).max(SHORTEST_SNOOZE))).filter(|total| *total <= self.max_snooze)
+    }
+
+    /// Like [`hop`](Self::hop), but it waits even if retries do not.
+    pub(crate) fn snooze_hop(&self, wait: Duration) -> Hop {
+        match self.hop(whole_millis(wait)) {
+            hop if hop.queue.is_zero() => Self::new().delays([SNOOZE_QUEUE]).hop(whole_millis(wait)),
+            hop => hop,
+        }
     }
 
     /// The delays that need a queue.

@@ -180,7 +180,7 @@ fn pauses_double_up_to_ten_seconds_and_luck_takes_off_up_to_half() {
 
 #[test]
 fn the_breaker_opens_on_a_run_of_first_failures_and_closes_on_a_success() {
-    let mut breaker = Breaker::new(2);
+    let mut breaker = Breaker::new(Some(2));
     let open = [0, 1, 2, 0, 0].map(|retries| {
         breaker.failed(retries);
         breaker.is_open()

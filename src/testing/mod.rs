@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod contract;
 mod death;
+mod process;
 mod queue;
 mod report;
 mod state;
@@ -21,7 +22,7 @@ pub use report::{Failed, Report};
 use crate::broker::{Envelope, Object};
 use crate::header::{self, Headers, Lookup};
 use crate::policy::Counters;
-use crate::{Endpoint, Message, topology};
+use crate::{Endpoint, Error, Message, PoisonGuard, topology};
 
 /// A broker in memory. Clones share it.
 ///
@@ -29,7 +30,7 @@ use crate::{Endpoint, Message, topology};
 /// exchanges, quorum and classic queues with their counters, redelivery, delivery limits, length limits, TTLs, consumer
 /// time-outs and dead-lettering. All connections are those of the user `guest`.
 #[derive(Clone, Default)]
-pub struct FakeBroker(Arc<wire::Client>);
+pub struct FakeBroker(Arc<process::Client>);
 
 /// One of several programs on a [`FakeBroker`]. Pass a reference wherever a URI goes.
 ///
@@ -45,7 +46,7 @@ pub struct FakeBroker(Arc<wire::Client>);
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct FakeProcess(Arc<wire::Client>);
+pub struct FakeProcess(Arc<process::Client>);
 
 /// The release of RabbitMQ that a [`FakeBroker`] behaves as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -120,9 +121,32 @@ impl FakeBroker {
         broker
     }
 
+    /// Runs `guard` on `queue` until no message is left to run or to wait for.
+    ///
+    /// Retry delays pass at once. Handler time-outs and reconnection pauses follow tokio's clock, which
+    /// `#[tokio::test(start_paused = true)]` makes instant too.
+    pub async fn run_until_idle<E>(&self, guard: PoisonGuard<E>, queue: &str) -> Result<Report, Error>
+    where
+        E: fmt::Debug + Send + 'static,
+    {
+        let (on_idle, idle) = tokio::sync::oneshot::channel();
+        (*self.0.on_idle.lock().unwrap(), *self.0.report.lock().unwrap()) = (Some(on_idle), Some(Report::default()));
+        let result = guard.shutdown_on(async { _ = idle.await }).consume(self, queue).await;
+        self.0.on_idle.lock().unwrap().take();
+        let report = self.0.report.lock().unwrap().take().unwrap_or_default();
+        Ok(Report { summary: result?, ..report })
+    }
+
+    /// Fixes the date that guards see, and their ids and jitter. On one thread, with tokio's clock paused, a test then
+    /// runs the same way each time.
+    pub fn seed(&self, seed: u64) {
+        *self.0.broker.entropy.lock().unwrap() =
+            process::Entropy::seeded(seed, self.0.broker.with(|state| state.now()));
+    }
+
     /// A further process. Guards that are given the broker itself all run in one.
     pub fn process(&self) -> FakeProcess {
-        FakeProcess(Arc::new(wire::Client::new(self.0.broker.clone())))
+        FakeProcess(Arc::new(process::Client::new(self.0.broker.clone())))
     }
 
     /// Sets the broker's `consumer_timeout` for deliveries from now on. By default the fake has none.
@@ -220,7 +244,8 @@ impl FakeBroker {
 
     /// Raises or clears an alarm. While it is raised, publishes wait, as when the broker is short of memory.
     pub fn set_alarm(&self, raised: bool) {
-        self.0.broker.blocked.send_replace(raised);
+        self.0.broker.blocked.store(raised, Relaxed);
+        self.0.broker.unblocked.notify_waiters();
     }
 }
 
@@ -239,7 +264,7 @@ impl FakeProcess {
 
 impl From<&FakeProcess> for Endpoint {
     fn from(process: &FakeProcess) -> Self {
-        Self::fake(Arc::new(process.0.clone()))
+        Self::fake(process.0.clone())
     }
 }
 
@@ -251,7 +276,7 @@ impl fmt::Debug for FakeProcess {
 
 impl From<&FakeBroker> for Endpoint {
     fn from(broker: &FakeBroker) -> Self {
-        Self::fake(Arc::new(broker.0.clone()))
+        Self::fake(broker.0.clone())
     }
 }
 

@@ -1,12 +1,8 @@
-//! Runs a guard on the fake until nothing is left to do, and says what became of each message.
+//! What became of each message, in a run on the fake.
 
-use std::fmt;
-use std::sync::{Arc, Mutex};
+use crate::{Cause, Failure, Message, Outcome, Summary};
 
-use super::FakeBroker;
-use crate::{Cause, Error, Event, Failure, Message, Outcome, PoisonGuard, Summary};
-
-/// What became of each attempt during [`FakeBroker::run_until_idle`], in the order that it was settled.
+/// What became of each attempt during [`run_until_idle`](super::FakeBroker::run_until_idle), in the order that it was settled.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
@@ -14,7 +10,7 @@ pub struct Report {
     pub handled: Vec<Message>,
     /// Attempts that failed and were followed by a delay.
     pub retried: Vec<Failed>,
-    /// Last attempts. [`FakeBroker::messages`] shows their copies in the DLQ, with the headers.
+    /// Last attempts. [`messages`](super::FakeBroker::messages) shows their copies in the DLQ, with the headers.
     pub quarantined: Vec<Failed>,
     /// Last attempts under [`Quarantine::drop_and_count`](crate::Quarantine::drop_and_count).
     pub dropped: Vec<Failed>,
@@ -36,30 +32,9 @@ pub struct Failed {
     pub delay: Option<std::time::Duration>,
 }
 
-impl FakeBroker {
-    /// Runs `guard` on `queue` until no message is left to run or to wait for.
-    ///
-    /// Retry delays pass at once. Handler time-outs and reconnection pauses follow tokio's clock, which
-    /// `#[tokio::test(start_paused = true)]` makes instant too.
-    pub async fn run_until_idle<E>(&self, mut guard: PoisonGuard<E>, queue: &str) -> Result<Report, Error>
-    where
-        E: fmt::Debug + Send + 'static,
-    {
-        let report = Arc::new(Mutex::new(Report::default()));
-        let tapped = report.clone();
-        guard.tap = Some(Box::new(move |message, event| tapped.lock().unwrap().add(message.clone(), event)));
-        let (on_idle, idle) = tokio::sync::oneshot::channel();
-        *self.0.broker.on_idle.lock().unwrap() = Some(on_idle);
-        let result = guard.shutdown_on(async { _ = idle.await }).consume(self, queue).await;
-        self.0.broker.on_idle.lock().unwrap().take();
-        let report = std::mem::take(&mut *report.lock().unwrap());
-        Ok(Report { summary: result?, ..report })
-    }
-}
-
 impl Report {
-    fn add(&mut self, message: Message, event: Option<&Event>) {
-        let Some(Event { failure, outcome, .. }) = event else { return self.handled.push(message) };
+    pub(super) fn add(&mut self, message: Message, failure: Option<(&Failure, &Outcome)>) {
+        let Some((failure, outcome)) = failure else { return self.handled.push(message) };
         let (list, cause, delay) = match *outcome {
             Outcome::Retried { delay } => (&mut self.retried, None, Some(delay)),
             Outcome::Quarantined { cause, .. } => (&mut self.quarantined, Some(cause), None),

@@ -1,96 +1,25 @@
 //! The seam, on the fake.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use futures_util::future::{self, BoxFuture};
 use futures_util::{FutureExt, StreamExt};
 use lapin::types::FieldTable;
 use lapin::{BasicProperties, ChannelState, ErrorKind, ExchangeKind, Result};
-use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tokio::time::Instant;
 
 use super::Fault;
+use super::process::{Client, Shared};
 use super::state::{ChannelId, State, USER, missing};
-use crate::broker::{
-    Channel, Connection, Deliveries, Delivery, Dialer, Envelope, Object, Process, QueueState, Receipt, Reply,
-};
+use crate::broker::{Channel, Connection, Deliveries, Delivery, Envelope, Object, QueueState, Receipt, Reply};
+use crate::endpoint::Fake;
 
-#[derive(Default)]
-pub(super) struct Shared {
-    state: Mutex<State>,
-    /// The task that wakes the broker when something next expires or times out.
-    timer: Mutex<Option<(Instant, JoinHandle<()>)>>,
-    /// While set, confirms do not arrive.
-    pub blocked: watch::Sender<bool>,
-    /// While set, delays pass as soon as the guard rests. It is taken when none is left.
-    pub on_idle: Mutex<Option<tokio::sync::oneshot::Sender<()>>>,
-}
-
-impl Shared {
-    /// Changes the state, then lets consumers have what has become ready.
-    pub fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.state.lock().unwrap();
-        let result = change(&mut state);
-        state.pump();
-        let due = state.next_due().map(|due| due - state.skipped);
-        // A runtime that is shutting down drops tasks, and their channels, within `spawn`.
-        drop(state);
-        due.into_iter().for_each(|due| self.wake_at(due));
-        result
-    }
-
-    fn wake_at(self: &Arc<Self>, due: Instant) {
-        let mut timer = self.timer.lock().unwrap();
-        let early_enough = timer.as_ref().is_some_and(|(at, task)| *at <= due && !task.is_finished());
-        if !early_enough && let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            let broker = Arc::downgrade(self);
-            let task = runtime.spawn(async move {
-                tokio::time::sleep_until(due).await;
-                if let Some(broker) = broker.upgrade() {
-                    broker.timer.lock().unwrap().take();
-                    broker.with(|_| ());
-                }
-            });
-            timer.replace((due, task)).inspect(|(_, later)| later.abort());
-        }
-    }
-}
-
-/// One process's side of the broker.
-#[derive(Default)]
-pub(super) struct Client {
-    pub broker: Arc<Shared>,
-    pub killed: AtomicBool,
-    id: u64,
-    /// Stands in for the real process, so that tests that run side by side do not wait for each other.
-    process: Process,
-}
-
-impl Client {
-    pub fn new(broker: Arc<Shared>) -> Self {
-        Self { id: broker.with(State::next_id), broker, ..Self::default() }
-    }
-
-    pub fn disconnect(&self, state: &mut State) {
-        state.disconnect(|_, process| process == self.id);
-    }
-}
-
-#[async_trait]
-impl Dialer for Arc<Client> {
-    async fn dial(&self) -> Result<Arc<dyn Connection>> {
-        if self.killed.load(Relaxed) {
-            return future::pending().await;
-        }
-        let id = self.broker.with(|state| {
-            let id = state.next_id();
-            state.connections.insert(id, self.id);
-            id
-        });
-        Ok(Arc::new(FakeConnection { id, broker: self.broker.clone(), client: self.clone() }))
+/// Opens a connection of this process.
+impl Fake for Client {
+    fn dial(self: Arc<Self>) -> BoxFuture<'static, Result<Arc<dyn Connection>>> {
+        let Some(id) = self.connect() else { return future::pending().boxed() };
+        future::ok(Arc::new(FakeConnection { id, broker: self.broker.clone(), client: self }) as _).boxed()
     }
 }
 
@@ -127,29 +56,11 @@ impl Connection for FakeConnection {
     }
 
     fn is_blocked(&self) -> bool {
-        *self.broker.blocked.borrow()
+        self.broker.blocked.load(Relaxed)
     }
 
     async fn close(&self) {
         self.end();
-    }
-
-    fn process(&self) -> Process {
-        self.client.process.clone()
-    }
-
-    fn rest(&self) {
-        let open = self.is_open();
-        let mut on_idle = self.broker.on_idle.lock().unwrap();
-        self.broker.with(|state| {
-            while open && on_idle.is_some() && state.channels.values().all(|channel| channel.unacked.is_empty()) {
-                match state.next_retry() {
-                    Some(due) => state.skipped += due.saturating_duration_since(state.now()),
-                    None => drop(on_idle.take()),
-                }
-                state.pump();
-            }
-        });
     }
 }
 
@@ -236,7 +147,13 @@ impl Channel for FakeChannel {
         USER.into()
     }
 
-    async fn consume(&self, queue: &str, prefetch: u16, arguments: FieldTable) -> Result<Deliveries> {
+    async fn consume_as(
+        &self,
+        _tag: Option<&str>,
+        queue: &str,
+        prefetch: u16,
+        arguments: FieldTable,
+    ) -> Result<Deliveries> {
         self.call(|state| Ok(state.consume(self.id, queue, prefetch, &arguments)?.into_stream().boxed()))
     }
 
@@ -266,7 +183,11 @@ impl Channel for FakeChannel {
     }
 
     async fn transmit(&self, batch: &[&Envelope]) -> Vec<BoxFuture<'static, Reply>> {
-        let _never_closed = self.broker.blocked.subscribe().wait_for(|blocked| !blocked).await.is_ok();
+        while let unblocked = self.broker.unblocked.notified()
+            && self.broker.blocked.load(Relaxed)
+        {
+            unblocked.await;
+        }
         if self.broker.with(|state| state.take_fault(|fault| fault == Fault::Ignore)).is_some() {
             return batch.iter().map(|_| future::pending().boxed()).collect();
         }

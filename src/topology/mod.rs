@@ -1,24 +1,21 @@
 //! The queues and exchanges around a work queue, and where each kind of copy goes.
 
-#[allow(dead_code, reason = "the guard is moving over to it")]
 mod declare;
 mod explain;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use lapin::ExchangeKind;
 use lapin::types::{AMQPValue, ShortString, is_sendable_short_string};
 
-#[allow(unused_imports, reason = "the guard is moving over to it")]
 pub(crate) use declare::{SetUp, Start};
 pub(crate) use explain::is_absent;
 
 use crate::Error;
-use crate::broker::{Channel, Connection, Object};
+use crate::broker::Object;
 use crate::header::Headers;
 
 /// `-1` means unlimited on RabbitMQ 4, but discards on 3.13.
@@ -195,32 +192,12 @@ impl Topology {
         Ok(())
     }
 
-    /// Declares `objects`, or checks that they exist if operators provide them.
-    pub async fn provide(&self, channel: &dyn Channel, objects: &[Object]) -> Result<(), Error> {
-        for object in objects {
-            let result = match object {
-                _ if !self.provisioned => channel.declare(object).await,
-                Object::Exchange { name, .. } => channel.find_exchange(name).await,
-                Object::Queue { name, .. } => channel.inspect(name).await.map(drop),
-                Object::Binding { .. } => Ok(()),
-            };
-            result.map_err(|source| self.explain(object, source))?;
+    /// Whether `destination` is among the [`objects`](Self::objects). The others are declared on first use.
+    pub fn declares(&self, destination: Destination) -> bool {
+        match destination {
+            Destination::Delay(delay) => self.delays.contains(&delay),
+            other => other != Destination::LastResort,
         }
-        Ok(())
-    }
-
-    /// Checks the user's own DLX, if there is one.
-    pub async fn find_dlx(&self, channel: &dyn Channel) -> Result<(), Error> {
-        let Some(name) = self.users_dlx().filter(|name| !name.is_empty()) else { return Ok(()) };
-        let dlx = Object::Exchange { name: name.into(), kind: ExchangeKind::Direct };
-        channel.find_exchange(name).await.map_err(|source| self.explain(&dlx, source))?;
-        channel.may_publish(name, &self.queue).await.map_err(|source| self.explain(&dlx, source))
-    }
-
-    /// Provides everything, and returns a channel that is free for other uses.
-    pub async fn set_up(&self, connection: &dyn Connection, create_queue: bool) -> Result<Arc<dyn Channel>, Error> {
-        let start = if create_queue { Start::Consume { publisher: connection } } else { Start::Wrap };
-        Ok(self.start(connection, start).await?.channel)
     }
 
     fn users_dlx(&self) -> Option<&str> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
-use lapin_poison_guard::testing::{FakeBroker, Fault, QueueType};
+use lapin_poison_guard::testing::{FakeBroker, Fault, QueueType, Requeue};
 use lapin_poison_guard::{Marked, Message, OnPoison, PoisonGuard, Quarantine, ResultExt, RetryPolicy, Summary};
 use tokio::time::{Instant, sleep};
 
@@ -248,10 +248,8 @@ async fn if_all_copies_are_refused_a_shutdown_leaves_the_originals() {
 #[tokio::test(start_paused = true)]
 async fn a_suspect_that_deploys_cut_short_is_not_taken_for_a_killer() {
     let broker = FakeBroker::new();
-    broker.declare("orders", QueueType::Classic);
     broker.publish("orders", "good");
-    broker.fail_next(Fault::LoseAck);
-    guard().shutdown_on(sleep(Duration::from_millis(20))).consume(&broker, "orders").await.unwrap();
+    (0..2).for_each(|_| broker.look("orders", Requeue::Close));
     for _ in 0..4 {
         let slow = PoisonGuard::new(|_: Message| std::future::pending::<anyhow::Result<()>>());
         slow.shutdown_on(sleep(MINUTE)).consume(&broker, "orders").await.unwrap();

@@ -138,7 +138,7 @@ async fn what_the_broker_would_act_on_again_is_taken_off_a_copy_and_noted() {
         let properties = &copy.properties;
         assert_eq!(
             (properties.expiration(), properties.user_id(), properties.delivery_mode()),
-            (&None, &None, &Some(2))
+            (&None, &Some(user.as_str().into()), &Some(2))
         );
         assert_eq!((header(properties, "CC"), header(properties, "BCC")), (None, None));
         assert_eq!(dlq(&copy, ["original-expiration", "original-user-id"]), ["600000", &user]);

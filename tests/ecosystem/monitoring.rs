@@ -130,7 +130,7 @@ async fn labels_stay_bounded_when_each_message_has_its_own_route_and_error_name(
 
     let scrape = recorder.scrape();
     assert_eq!(scrape.values("dropped_total", &[r#"error="other""#]), [400.0]);
-    assert_eq!(scrape.values("messages_total", &["dropped", "unknown"]), [500.0]);
+    assert_eq!(scrape.values("messages_total", &["dropped", "unknown", "exhausted"]), [500.0]);
     assert_eq!(scrape.0.keys().filter(|series| series.contains("Route")).count(), 100);
 }
 

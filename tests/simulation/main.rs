@@ -6,4 +6,5 @@ mod headers;
 mod order;
 mod outage;
 mod promises;
+mod replicas;
 mod world;

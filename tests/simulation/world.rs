@@ -16,7 +16,8 @@ pub const ATTEMPTS: u32 = 5;
 pub const FAULTS: [Fault; 5] = [Fault::Nack, Fault::Return, Fault::LosePublish, Fault::LoseConfirm, Fault::LoseAck];
 
 pub fn seeds(default: u64) -> Range<u64> {
-    0..std::env::var("SEEDS").map_or(default, |seeds| seeds.parse().unwrap())
+    let number = |name, default| std::env::var(name).map_or(default, |number| number.parse().unwrap());
+    number("FIRST_SEED", 0)..number("FIRST_SEED", 0) + number("SEEDS", default)
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -28,6 +29,8 @@ pub enum Kind {
     Invalid,
     Hanging,
     Killer,
+    /// Kills the process in the key function.
+    KeyKiller,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -105,7 +108,7 @@ impl World {
             Kind::Failing => return failure.transient(),
             Kind::Invalid => return failure.non_retryable(),
             Kind::Hanging => std::future::pending().await,
-            Kind::Killer => {
+            Kind::Killer | Kind::KeyKiller => {
                 self.die();
                 std::future::pending().await
             }

@@ -1,69 +1,12 @@
 //! Alarms and restarts, on a broker that only these tests use.
 
-use std::path::PathBuf;
-use std::process::{Child, Stdio};
-
-use tokio::process::Command;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use crate::connections::mixed;
 use crate::consumer::{Act, Entry};
-use crate::scene::{Scene, become_consumer_if_asked, for_each};
-use crate::support::{Kind, Rig, env, unique};
-
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/broker");
-
-/// The nodes that `scripts/broker` started in a directory.
-pub struct Broker {
-    directory: PathBuf,
-    pub urls: Vec<String>,
-    /// Removes them when its stdin closes, which is when this process ends, however it does.
-    _janitor: Child,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Alarm {
-    Memory,
-    Disk,
-}
-
-impl Broker {
-    pub async fn start(options: &[&str]) -> Self {
-        become_consumer_if_asked();
-        let directory = std::env::temp_dir().join(unique("broker"));
-        let mut janitor = std::process::Command::new("sh");
-        janitor.args(["-c", r#"trap '' INT TERM; read -r _; "$0" stop "$1" && rm -rf "$1""#, SCRIPT]).arg(&directory);
-        let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        let exports = run(Command::new(SCRIPT).arg("start").arg(&directory).args(options)).await;
-        let urls = exports.lines().find_map(|line| line.strip_prefix("export AMQP_URLS=")).unwrap();
-        Self { urls: urls.replace('\\', "").split(',').map(Into::into).collect(), directory, _janitor }
-    }
-
-    /// `kill` or `restart`. Nodes count from 1.
-    pub fn node(&self, command: &str, node: usize) -> impl Future<Output = String> + use<> {
-        let mut script = Command::new(SCRIPT);
-        script.arg(command).arg(&self.directory).arg(node.to_string());
-        async move { run(&mut script).await }
-    }
-
-    pub async fn ctl(&self, arguments: &[&str]) -> String {
-        run(Command::new(self.directory.join("1/rabbitmqctl")).arg("-q").args(arguments)).await
-    }
-
-    pub async fn alarm(&self, alarm: Alarm, on: bool) {
-        let setting = match alarm {
-            Alarm::Memory => ["set_vm_memory_high_watermark", if on { "0.0001" } else { "0.6" }],
-            Alarm::Disk => ["set_disk_free_limit", if on { "1000000GB" } else { "50MB" }],
-        };
-        self.ctl(&setting).await;
-    }
-}
-
-async fn run(command: &mut Command) -> String {
-    let output = command.output().await.unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).into()
-}
+use crate::nodes::{Alarm, Broker};
+use crate::scene::{Scene, for_each};
+use crate::support::{Kind, Rig, env};
 
 /// One broker of the version under test, for one test at a time.
 async fn broker() -> MappedMutexGuard<'static, Broker> {
@@ -151,6 +94,40 @@ async fn consume_resumes_after_the_broker_is_killed_and_restarted_needs_ctl() {
         scene.finish().await;
         scene.assert_only_poison_is_quarantined("non-retryable");
         assert!(scene.ledger.reconnects > 0 && scene.ledger.errors.is_empty());
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn copies_over_a_lowered_size_limit_hold_up_no_healthy_message_and_are_stored_once_it_is_raised_needs_ctl() {
+    let broker = broker().await;
+    let limit = async |bytes: u32| {
+        // RabbitMQ 3.13 reads it from the first place, and later releases from the second.
+        let script = format!(
+            "application:set_env(rabbit, max_message_size, {bytes}), persistent_term:put(max_message_size, {bytes})."
+        );
+        broker.ctl(&["eval", &script]).await;
+    };
+    let mut scenes = scenes(&broker, [Entry::Consume, Entry::Wrap]).await;
+    for scene in &mut scenes {
+        scene.padding = 20_000;
+        scene.send(150, 0, |_| Act::Reject).await;
+        scene.padding = 0;
+        scene.send(100, 0, mixed).await;
+    }
+    limit(10_000).await;
+    for_each(&mut scenes, async |scene| {
+        scene.start();
+        scene.until_successes(95).await;
+        scene.until_logged("`max_message_size` of 10000 bytes", 1).await;
+        scene.rig.wait_for_depth(&scene.dlq, 5).await;
+    })
+    .await;
+    limit(16 << 20).await;
+    for_each(&mut scenes, async |scene| {
+        scene.finish().await;
+        scene.assert_only_poison_is_quarantined("non-retryable");
     })
     .await;
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use tokio::time::sleep;
 
-use crate::broken_broker::{Alarm, Broker};
 use crate::consumer::{Act, Entry};
+use crate::nodes::{Alarm, Broker};
 use crate::proxy::Proxy;
 use crate::scene::Scene;
 use crate::support::{Rig, env, header};
@@ -25,10 +25,14 @@ enum Fault {
     Alarm,
     DeleteDlq,
     KillLeader,
+    /// The kill comes a second after the DLQ is declared again.
+    DeleteDlqAndKillLeader,
 }
 
-fn fault(step: u32) -> Fault {
+fn fault(step: u32, early_kill: bool) -> Fault {
     match step {
+        3 if early_kill => Fault::DeleteDlqAndKillLeader,
+        17 if early_kill => Fault::Cut,
         // Far apart, since RabbitMQ may not recover a queue that was being declared when a node was killed.
         3 => Fault::DeleteDlq,
         17 => Fault::KillLeader,
@@ -49,6 +53,7 @@ async fn no_message_is_lost_needs_chaos() {
     let started = Instant::now();
     let mut scene = Scene::without_queue(&broker.urls[0], Entry::Consume).await.busy();
     (scene.patience, scene.deadline) = (PATIENCE, started + TIME_LIMIT);
+    scene.plan.keys = std::env::var_os("CHAOS_ORDERED").map(|_| 500);
 
     // A queue's leader is on the node that it is declared through. That must not be node 1, which this test uses.
     scene.plan.urls = vec![broker.urls[1].clone()];
@@ -65,7 +70,7 @@ async fn no_message_is_lost_needs_chaos() {
     let proxies = futures_util::future::join_all(broker.urls.iter().map(|url| Proxy::to(url))).await;
     scene.plan.urls = proxies.iter().map(|proxy| proxy.url.clone()).collect();
     for entry in [Entry::Wrap, Entry::Consume, Entry::Consume] {
-        scene.plan.entry = entry;
+        scene.plan.entry = if scene.plan.keys.is_some() { Entry::Consume } else { entry };
         scene.start();
         scene.plan.urls.rotate_left(1);
     }
@@ -73,7 +78,8 @@ async fn no_message_is_lost_needs_chaos() {
     let mut restart = None;
     for step in 0..FAULTS {
         scene.until_successes(((step + 1) * (messages * 3 / 4 / FAULTS)) as usize).await;
-        let (fault, backlog) = (fault(step), scene.unaccounted().count());
+        let (fault, backlog) =
+            (fault(step, std::env::var_os("CHAOS_EARLY_KILL").is_some()), scene.unaccounted().count());
         println!("{:>4} s  {backlog:>7} to go  {fault:?}", started.elapsed().as_secs());
         let target = step as usize / 2 % 3;
         match fault {
@@ -86,8 +92,13 @@ async fn no_message_is_lost_needs_chaos() {
                 paused(&mut scene, async |_| broker.alarm(Alarm::Memory, false).await).await;
             }
             Fault::DeleteDlq => paused(&mut scene, delete_dlq).await,
-            Fault::KillLeader => {
+            Fault::KillLeader | Fault::DeleteDlqAndKillLeader => {
                 let leader = paused(&mut scene, async |scene| leader(&broker, &scene.rig).await).await;
+                if matches!(fault, Fault::DeleteDlqAndKillLeader) {
+                    paused(&mut scene, delete_dlq).await;
+                    scene.until_logged("was missing", 1).await;
+                    sleep(Duration::from_secs(1)).await;
+                }
                 broker.node("kill", leader).await;
                 restart = Some(tokio::spawn(broker.node("restart", leader)));
             }
@@ -102,6 +113,7 @@ async fn no_message_is_lost_needs_chaos() {
     }
     report(&scene, started);
     assert!(finished.is_ok(), "the run did not finish");
+    scene.assert_keys_kept_order();
 }
 
 /// Stops the consumers during a slow step, so that the backlog is still there for the fault.

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use lapin::tcp::OwnedTLSConfig;
 use lapin::{Connection, ConnectionProperties};
-use lapin_poison_guard::{Endpoint, Error, Marked, Message, PoisonGuard, ResultExt, RetryPolicy, Summary, json};
+use lapin_poison_guard::{
+    Endpoint, Error, Marked, Message, OnPoison, PoisonGuard, ResultExt, RetryPolicy, Summary, json,
+};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -34,6 +36,8 @@ pub enum Act {
     /// Fails while the file `outage` exists.
     Depend,
     Abort,
+    /// Aborts in the key function.
+    AbortInKey,
     OverflowStack,
     ExhaustMemory,
 }
@@ -68,6 +72,9 @@ pub struct Plan {
     pub entry: Entry,
     pub concurrency: Option<usize>,
     pub prefetch: Option<u16>,
+    /// Keeps order among the ids that leave the same remainder by this, under `OnPoison::Skip`.
+    pub keys: Option<u32>,
+    pub attempts: Option<u32>,
     pub delay_millis: Option<u64>,
     pub grace_millis: Option<u64>,
     pub consumer_timeout_millis: Option<u64>,
@@ -125,7 +132,7 @@ async fn guard(plan: &Plan, queue: &str, ledger: Arc<File>) -> Result<Summary, E
             Act::Abort => std::process::abort(),
             Act::OverflowStack => _ = recurse(0),
             Act::ExhaustMemory => _ = black_box((0..1024).map(|_| vec![0u8; 16 << 20]).collect::<Vec<_>>()),
-            Act::Succeed | Act::Flake | Act::Depend => {}
+            Act::Succeed | Act::Flake | Act::Depend | Act::AbortInKey => {}
         }
         record(&ledger, Line::Succeeded { id: task.id });
         Ok::<_, Marked>(())
@@ -135,7 +142,15 @@ async fn guard(plan: &Plan, queue: &str, ledger: Arc<File>) -> Result<Summary, E
     let mut guard = PoisonGuard::new(handler).shutdown_on(async move { _ = sigterm.recv().await });
     guard = set(guard, plan.concurrency, PoisonGuard::concurrency);
     guard = set(guard, plan.prefetch, PoisonGuard::prefetch);
-    guard = set(guard, plan.delay_millis.map(|delay| RetryPolicy::new().delays([millis(delay)])), PoisonGuard::retry);
+    let retry = set(RetryPolicy::new(), plan.delay_millis.map(|delay| [millis(delay)]), RetryPolicy::delays);
+    guard = guard.retry(set(retry, plan.attempts, RetryPolicy::max_attempts));
+    guard = set(guard, plan.keys, |guard, keys| {
+        let key = move |message: &Message| match message.json::<Task>().unwrap() {
+            Task { act: Act::AbortInKey, .. } => std::process::abort(),
+            task => Some((task.id % keys).to_string()),
+        };
+        guard.ordered_by(key, OnPoison::Skip)
+    });
     guard = set(guard, plan.grace_millis.map(millis), PoisonGuard::shutdown_grace);
     guard = set(guard, plan.consumer_timeout_millis.map(millis), PoisonGuard::consumer_timeout);
     guard = set(guard, plan.breaker, PoisonGuard::breaker);

@@ -98,7 +98,7 @@ async fn slower_than_the_consumer_timeout(entry: Entry, kind: Kind, told: Option
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]
 async fn prefetched_messages_are_handed_back_ahead_of_the_consumer_timeout_at_no_cost() {
-    for_each(MATRIX, async |(entry, kind)| {
+    for_each(MATRIX.into_iter().filter(|(_, kind)| kind.has_consumer_timeout()), async |(entry, kind)| {
         let scene = slower_than_the_consumer_timeout(entry, kind, Some(6000)).await;
         scene.assert_no_repeats();
         assert!(scene.ledger.handed_back > 0 && scene.ledger.errors.is_empty() && scene.ledger.reconnects == 0);

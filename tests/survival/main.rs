@@ -8,6 +8,7 @@ mod support;
 mod unparsable;
 
 mod consumer;
+mod nodes;
 mod proxy;
 mod scene;
 
@@ -17,5 +18,6 @@ mod chaos;
 mod connections;
 mod crashes;
 mod deploys;
+mod isolation;
 mod outages;
 mod unparsable_messages;

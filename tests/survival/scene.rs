@@ -11,7 +11,7 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 
 use crate::consumer::{self, Act, Entry, Line, PLAN, Plan, Task};
-use crate::support::{Kind, PATIENCE, Rig, header, unique, url, wait_until};
+use crate::support::{Kind, PATIENCE, Rig, env, header, unique, url, wait_until};
 
 pub const MATRIX: [(Entry, Kind); 4] = [
     (Entry::Consume, Kind::Quorum),
@@ -73,6 +73,8 @@ pub struct Ledger {
     pub calls: BTreeMap<u32, Vec<u32>>,
     /// For each id, how often the handler succeeded.
     pub successes: BTreeMap<u32, u32>,
+    /// The ids, in the order of their first success.
+    pub first_successes: Vec<u32>,
     pub reconnects: u64,
     pub handed_back: u64,
     /// What the guards returned.
@@ -88,6 +90,8 @@ pub struct Scene {
     pub dlq: String,
     /// Indexed by id.
     pub sent: Vec<Act>,
+    /// Spaces to add to each body that is sent.
+    pub padding: usize,
     pub ledger: Ledger,
     pub quarantined: BTreeMap<u32, Vec<Delivery>>,
     /// Processes that a signal ended, other than SIGTERM.
@@ -128,6 +132,7 @@ impl Scene {
             rig,
             processes: Vec::new(),
             sent: Vec::new(),
+            padding: 0,
             ledger: Ledger::default(),
             quarantined: BTreeMap::new(),
             deaths: 0,
@@ -152,10 +157,10 @@ impl Scene {
         let first = self.sent.len() as u32;
         let tasks: Vec<_> = (first..first + count).map(|id| Task { id, millis, act: act(id) }).collect();
         self.sent.extend(tasks.iter().map(|task| task.act));
+        let body = |task: &Task| serde_json::to_string(task).unwrap() + &" ".repeat(self.padding);
         let persistent = || BasicProperties::default().with_delivery_mode(2);
         for tasks in tasks.chunks(500) {
-            for_each(tasks, |task| self.rig.publish_to("", queue, serde_json::to_vec(task).unwrap(), persistent()))
-                .await;
+            for_each(tasks, |task| self.rig.publish_to("", queue, body(task), persistent())).await;
         }
     }
 
@@ -288,6 +293,17 @@ impl Scene {
         }
     }
 
+    /// With ordering, asserts that the messages of each key first succeeded in order.
+    #[track_caller]
+    pub fn assert_keys_kept_order(&self) {
+        let Some(keys) = self.plan.keys else { return };
+        let mut last = BTreeMap::new();
+        for id in &self.ledger.first_successes {
+            let ahead = last.insert(id % keys, id);
+            assert!(ahead < Some(id), "{ahead:?} passed {id}");
+        }
+    }
+
     /// How often the consumers have logged `text`.
     pub fn logged(&self, text: &str) -> usize {
         self.log().matches(text).count()
@@ -304,7 +320,10 @@ impl Scene {
             let ledger = &mut self.ledger;
             match serde_json::from_str(&std::mem::take(&mut self.partial_line)).unwrap() {
                 Line::Began { id, attempt } => ledger.calls.entry(id).or_default().push(attempt),
-                Line::Succeeded { id } => *ledger.successes.entry(id).or_default() += 1,
+                Line::Succeeded { id } => {
+                    ledger.first_successes.extend((!ledger.successes.contains_key(&id)).then_some(id));
+                    *ledger.successes.entry(id).or_default() += 1;
+                }
                 Line::Stopped { reconnects, handed_back } => {
                     ledger.reconnects += reconnects;
                     ledger.handed_back += handed_back;
@@ -326,5 +345,12 @@ impl Drop for Scene {
             eprintln!("--- {:?} on {}, after {} deaths:\n{tail}", self.plan.entry, self.rig.queue, self.deaths);
         }
         let _in_use = fs::remove_dir_all(&self.plan.directory);
+    }
+}
+
+impl Kind {
+    /// RabbitMQ 4.3 has none for classic queues.
+    pub fn has_consumer_timeout(self) -> bool {
+        self == Self::Quorum || *env("RABBITMQ_VERSION") < *"4.3"
     }
 }

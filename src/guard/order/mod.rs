@@ -5,90 +5,104 @@
 //! message comes back and is resolved, a release is confirmed before its ack, and the parked ones are read back.
 //! A consumer that becomes active reads the parked queue before it runs anything. A crash between any two of these
 //! steps leaves a duplicate, never a gap.
+//!
+//! In a guard with no ordering no message has a key, so each passes straight through.
 
 mod batch;
-mod lines;
+mod key_check;
+mod parked;
+mod queues;
 mod record;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{HashMap, HashSet};
-use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(super) use record::{Scan, let_go};
+pub(super) use record::{Record, Scan, Search, scan};
 
-use super::job::{Job, Key, Ticket};
-use super::session::{News, Session};
-use super::settle::Purpose;
-use crate::broker::{Channel, Envelope, Receipt};
-use crate::policy::Counters;
-use crate::topology::Destination;
-use crate::{Failure, Message};
+use super::job::{Job, Key, Source};
+use super::republish::Republish;
+use super::settings::OnPoison;
+use super::strikes::Strikes;
+use crate::broker::{Envelope, Receipt};
 use batch::Batch;
-use lines::{Lines, Step};
-use record::{Found, Record, Search};
+use key_check::{Allowed, KeyCheck};
+use parked::Parked;
+use queues::{KeyQueues, Step, UNKNOWN};
 
 /// The most memory for parked messages that are read back.
-const SHELF_BYTES: usize = 64 << 20;
+const READ_BACK_BYTES: usize = 64 << 20;
 const KEY_BYTES: usize = 255;
 /// The key of all messages under [`OnPoison::Block`].
 const WHOLE_QUEUE: &str = "*";
 
-/// What an ordered key does when one of its messages is quarantined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OnPoison {
-    /// The key goes on without it.
-    Skip,
-    /// The whole queue waits until an operator replays the message with success, or discards it. All messages count
-    /// as one key, so they run one at a time.
-    Block,
-    /// That key waits in the same way, with its later messages kept on the broker, while other keys flow.
-    Park,
+#[derive(Debug)]
+pub(super) enum Action {
+    /// It is this message's turn.
+    Run(Job),
+    /// Call the key function, and answer with [`Order::keyed`].
+    FindKey(Job),
+    /// The key function kills the process on this message.
+    Condemn(Job),
+    /// Make a job of a parked message, and answer with [`Order::unparked`].
+    Unpark {
+        key: Key,
+        position: u64,
+        envelope: Box<Envelope>,
+        strikes: Strikes,
+    },
+    /// Answer each confirm with [`Order::parked`].
+    Park(Job, Republish),
+    /// Answer the confirm with [`Order::stored`].
+    Store(Key, Record),
+    /// Close the reader, if there is one, and read again.
+    Scan(Search),
+    /// On the reader's channel.
+    Ack(Receipt),
+    CloseReader,
 }
 
-type KeyFn = Box<dyn Fn(&Message) -> Option<String> + Send + Sync>;
-
-pub(super) struct Ordering {
-    pub key: KeyFn,
-    pub on_poison: OnPoison,
+/// What the rest of the guard is doing.
+#[derive(Clone, Copy)]
+pub(super) struct Conditions {
+    pub ending: bool,
+    /// No message waits to run, runs or is being copied.
+    pub idle: bool,
+    /// More than a prefetch of messages wait to run.
+    pub crowded: bool,
+    /// No suspect of this process has its last chance.
+    pub may_call: bool,
+    /// No redelivery is still being moved.
+    pub moved: bool,
+    /// A marker from before this time, in Unix microseconds, may be followed by a last chance.
+    pub last_chance_before: u64,
+    /// How long a delivery may be held.
+    pub max_wait: Duration,
 }
 
-impl fmt::Debug for Ordering {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.on_poison.fmt(f)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Order {
-    pub lines: Lines,
-    batches: HashMap<Key, Batch>,
+/// `P` is the proof that a copy is stored.
+pub(super) struct Order<P> {
+    on_poison: Option<OnPoison>,
     /// Deliveries that wait for the first reading of the parked queue. `None` once that is done.
     early: Option<Vec<Job>>,
-    reader: Option<Reader>,
-    /// The last reader's channel. A shutdown may interrupt its closing, and must then see that through.
-    pub retired: Option<Arc<dyn Channel>>,
-    scanning_since: Option<Instant>,
-    /// Positions that were finished while no reader held them, and are still to be acked.
-    finished: HashSet<u64>,
+    key_check: KeyCheck,
+    queues: KeyQueues,
+    parked: Parked,
+    /// By their first position.
+    batches: HashMap<u64, Batch<P>>,
+    /// The parked queue holds less than it should.
+    verify: bool,
+    actions: VecDeque<Action>,
 }
 
-struct Reader {
-    channel: Arc<dyn Channel>,
-    receipts: HashMap<u64, Receipt>,
-    opened: Instant,
-    /// Reading again is costly, so a reader that still has work is kept until this time.
-    keep_until: Instant,
-}
-
-impl Order {
-    pub fn new(on_poison: OnPoison) -> Self {
-        let mut order = Self { early: Some(Vec::new()), ..Self::default() };
-        order.lines.single = on_poison == OnPoison::Block;
-        order
+impl<P> Order<P> {
+    pub fn new(on_poison: Option<OnPoison>) -> Self {
+        let (key_check, parked, batches, actions) = Default::default();
+        let (early, queues) = (on_poison.map(|_| Vec::new()), KeyQueues::new(on_poison.unwrap_or(OnPoison::Skip)));
+        Self { on_poison, early, key_check, queues, parked, batches, verify: false, actions }
     }
 
     /// Whether this is the queue's active consumer, and knows what is parked.
@@ -96,222 +110,223 @@ impl Order {
         self.early.is_none()
     }
 
-    pub fn is_quiet(&self) -> bool {
-        self.scanning_since.is_none() && self.reader.is_none() && self.lines.hungry.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.parked.is_closed() && !self.queues.needs_bodies() && !self.awaits_keys() && !self.verify
+    }
+
+    pub fn awaits_keys(&self) -> bool {
+        !self.key_check.is_empty()
     }
 
     /// The keys that wait, and the messages behind them.
-    pub fn parked(&self) -> (usize, usize) {
-        (self.lines.away, self.lines.positions.len())
+    pub fn waiting(&self) -> (usize, usize) {
+        (self.queues.away(), self.parked.len())
     }
 
-    pub fn take_reader(&mut self) -> Option<Arc<dyn Channel>> {
-        self.lines.shelf.clear();
-        self.reader.take().map(|reader| self.retired.insert(reader.channel).clone())
+    /// Puts a delivery behind the earlier ones of its key, or returns it if it has none.
+    pub fn admit(&mut self, job: Job) -> Option<Job> {
+        let Some(on_poison) = self.on_poison else { return Some(job) };
+        if let Some(early) = &mut self.early {
+            early.push(job);
+            return None;
+        }
+        let distrust_keys = || self.key_check.is_suspected() && job.strikes.must_be_copied();
+        let key = match job.claim() {
+            // A suspect that its key does not wait for is a duplicate.
+            Some((key, token)) if job.is_suspect() && !self.queues.waits_for(key, token) => return Some(job),
+            Some((key, token)) if token.is_some() || on_poison != OnPoison::Block => key,
+            None if job.is_note() || job.is_suspect() => return Some(job),
+            _ if on_poison == OnPoison::Block => WHOLE_QUEUE,
+            _ if distrust_keys() || self.queues.has(UNKNOWN) => UNKNOWN,
+            _ => {
+                self.key_check.push(job);
+                return None;
+            }
+        };
+        self.queues.admit(shorten(key), job, &mut self.parked);
+        None
     }
 
-    /// Learns from a reading, acks what is void, and keeps the receipts of the rest.
-    fn absorb(&mut self, Scan { channel, mut found, complete }: Scan, started: Instant, now: Instant) {
-        found.sort_unstable_by_key(|found| found.record);
-        let tokens = |pick: fn(Record) -> Option<u64>| found.iter().filter_map(|found| pick(found.record)).collect();
-        let released: HashSet<_> =
-            tokens(|record| if let Record::Release(token) = record { Some(token) } else { None });
-        let marked: HashSet<_> = tokens(|record| if let Record::Marker(token) = record { Some(token) } else { None });
-        // A batch's last message names no other, so most need not be collected.
-        let ends: HashSet<_> = found.iter().filter(|found| found.last.is_none()).map(|found| found.record).collect();
-        // The clock keeps new numbers apart from those of copies that are still away.
-        self.lines.last = self.lines.last.max(UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
-        let mut receipts = HashMap::new();
-        let mut swept = Vec::new();
-        for Found { record, key, size, last, receipt, envelope } in found {
-            let (Record::Release(number) | Record::Marker(number) | Record::Message(number)) = record;
-            self.lines.last = self.lines.last.max(last.unwrap_or(number));
-            match record {
-                // Only once its marker is known to be gone, or a crash could revive that.
-                Record::Release(token) if complete && !marked.contains(&token) => channel.ack(receipt, false),
-                Record::Release(_) => self.lines.litter += usize::from(complete),
-                Record::Marker(token) if !self.is_active() && !released.contains(&token) => {
-                    self.lines.adopt_marker(key, token)
+    /// Takes the key of a message, and returns the message if it has none.
+    pub fn keyed(&mut self, mut job: Job, key: Option<&str>) -> Option<Job> {
+        let unknown = job.turn.take();
+        let keyless = match key {
+            Some(key) => {
+                self.queues.admit(shorten(key), job, &mut self.parked);
+                None
+            }
+            None => Some(job),
+        };
+        if let Some(key) = unknown {
+            self.queues.end_turn(&key, &mut self.parked)
+        }
+        keyless
+    }
+
+    /// Takes the job of a parked message, and returns it if it may run.
+    pub fn unparked(&mut self, job: Job) -> Option<Job> {
+        if job.turn.as_deref() != Some(UNKNOWN) {
+            return Some(job);
+        }
+        self.key_check.push(job);
+        None
+    }
+
+    /// Makes the key of `job` wait for this copy, if it must, and returns the key and token for the copy to carry.
+    pub fn claim(&mut self, job: &Job, copy: &Republish) -> Option<(Key, u64)> {
+        let goes_on = |key: &&Key| copy.is_final() && (self.on_poison == Some(OnPoison::Skip) || ***key == *UNKNOWN);
+        let key = job.turn.as_ref().filter(|key| !goes_on(key))?;
+        Some((key.clone(), self.queues.hold(key, &mut self.parked)))
+    }
+
+    /// What must be in the parked queue before `job` is acked.
+    pub fn take_owed(&mut self, job: &Job) -> Option<(Key, Record)> {
+        let key = job.turn.as_ref()?;
+        Some((key.clone(), self.queues.take_owed(key)?))
+    }
+
+    /// A message is done with. Returns its source, unless that is the parked queue, which is acked from here.
+    pub fn finish(&mut self, job: Job) -> Option<Source> {
+        let source = match job.source {
+            Source::Parked(position) => {
+                self.actions.extend(self.parked.finish(position).map(Action::Ack));
+                None
+            }
+            source => Some(source),
+        };
+        if let Some(key) = job.turn {
+            self.queues.end_turn(&key, &mut self.parked)
+        }
+        source
+    }
+
+    /// The broker has closed the reader's channel, as at a consumer time-out, so its receipts are worthless.
+    pub fn reader_closed(&mut self) {
+        if let Some(_) = self.parked.open_since() {
+            self.parked.close()
+        }
+    }
+
+    /// Takes the confirm of a parked copy, and returns the originals that may now be acked.
+    pub fn parked(&mut self, batch: u64, job: Job, proof: P) -> Vec<(Job, P)> {
+        let Some(pending) = self.batches.get_mut(&batch) else { return Vec::new() };
+        self.actions.extend(pending.confirmed(job, proof).map(|(job, copy)| Action::Park(job, copy)));
+        let stored = pending.is_stored().then(|| self.batches.remove(&batch)).flatten();
+        let Some((key, positions, originals)) = stored.map(Batch::finish) else { return Vec::new() };
+        self.parked.stored(positions);
+        self.queues.advance(&key, &mut self.parked);
+        originals
+    }
+
+    pub fn stored(&mut self, record: Record) {
+        self.key_check.stored(record);
+        matches!(record, Record::Release(_)).then(|| self.parked.marker_released());
+    }
+
+    /// Takes a reading. Returns the deliveries that waited for it, to be admitted again, and how many parked messages
+    /// are lost. `clock` is in Unix microseconds.
+    pub fn scanned(&mut self, scan: Scan, now: Instant, clock: u64) -> (Vec<Job>, usize) {
+        let (first, exhaustive) = (!self.is_active(), scan.exhaustive);
+        self.parked.number_from(clock);
+        let mut findings = self.parked.absorb(scan, now);
+        let mut tokens = HashSet::new();
+        for (key, token, receipt) in findings.markers {
+            let holds = match KeyCheck::position_in(&key) {
+                Some(position) => {
+                    first.then(|| self.key_check.adopt(position, token));
+                    self.key_check.is_using(token)
+                        || position.is_some_and(|position| self.parked.state(position).is_some())
                 }
-                Record::Marker(token) if self.lines.waits_for(&key, token) => {}
-                Record::Marker(_) => channel.ack(receipt, false),
-                // It follows a gap, or has been run. Either way it is a duplicate.
-                Record::Message(position)
-                    if last.is_some_and(|last| {
-                        let known = |position| self.lines.positions.contains_key(&position);
-                        !(known(position) || known(position.saturating_sub(1)) || ends.contains(&Record::Message(last)))
-                    }) =>
-                {
-                    if complete {
-                        channel.ack(receipt, false);
-                    }
+                None if first => {
+                    self.queues.adopt_marker(key, token);
+                    true
                 }
-                Record::Message(position) => {
-                    self.lines.shelf.extend(envelope.map(|envelope| (position, envelope)));
-                    if self.finished.contains(&position) || receipts.contains_key(&position) {
-                        swept.push(position);
-                        channel.ack(receipt, false);
-                        continue;
-                    }
-                    if !self.lines.positions.contains_key(&position) {
-                        self.lines.adopt_parked(key, position, size);
-                    }
-                    receipts.insert(position, receipt);
+                None => self.queues.waits_for(&key, Some(token)),
+            };
+            tokens.insert(token);
+            findings.void.extend((!holds).then_some(receipt));
+        }
+        findings.messages.into_iter().for_each(|(key, position, size)| self.queues.adopt_parked(key, position, size));
+        self.actions.extend(findings.void.into_iter().map(Action::Ack));
+        if exhaustive {
+            self.queues.renew_markers(&tokens);
+        }
+        self.queues.advance_all(None, &mut self.parked);
+        (self.early.take().unwrap_or_default(), findings.lost)
+    }
+
+    /// Parks the deliveries that arrived by this time, and still wait for their turn.
+    pub fn park_overdue(&mut self, time: Option<Instant>) {
+        self.queues.advance_all(time, &mut self.parked);
+    }
+
+    pub fn check_depth(&mut self, depth: u32) {
+        self.verify |= self.parked.seems_short(depth, self.queues.away());
+    }
+
+    pub fn poll(&mut self, now: Instant, conditions: Conditions) -> Option<Action> {
+        self.on_poison?;
+        loop {
+            if let Some(action) = self.actions.pop_front() {
+                return Some(action);
+            }
+            match self.queues.next_step() {
+                Some(Step::Run(job)) if job.turn.as_deref() == Some(UNKNOWN) => self.key_check.push(job),
+                Some(Step::Run(job)) => return Some(Action::Run(job)),
+                Some(Step::Mark(key, token)) => return Some(Action::Store(key, Record::Marker(token))),
+                Some(Step::Unpark { key, position, envelope, tainted }) => {
+                    // Any message with no key may have been running under its own.
+                    let strikes = if tainted || &*key == UNKNOWN { Strikes::TAINTED } else { Strikes::default() };
+                    return Some(Action::Unpark { key, position, envelope, strikes });
                 }
+                Some(Step::Park(key, jobs, first)) => {
+                    let (batch, copies) = Batch::start(key, jobs, first);
+                    self.batches.insert(first, batch);
+                    self.actions.extend(copies.into_iter().map(|(job, copy)| Action::Park(job, copy)));
+                }
+                None if conditions.ending => return None,
+                None => return self.check_keys(conditions).or_else(|| self.read(now, conditions)),
             }
         }
-        swept.iter().for_each(|position| _ = self.finished.remove(position));
-        if complete {
-            // The rest are no longer in the queue, or will be taken for duplicates.
-            self.finished.clear();
+    }
+
+    pub fn wake_at(&self, now: Instant) -> Option<Instant> {
+        self.parked.keep_until().filter(|time| now < *time)
+    }
+
+    fn check_keys(&mut self, conditions: Conditions) -> Option<Action> {
+        let last_chance_before = if conditions.idle { conditions.last_chance_before } else { 0 };
+        let allowed = Allowed { calls: conditions.may_call, parked: conditions.moved, last_chance_before };
+        let step = self.key_check.poll(allowed, || self.parked.next_number())?;
+        Some(match step {
+            key_check::Step::Call(job) => Action::FindKey(job),
+            key_check::Step::Store(key, record) => Action::Store(key, record),
+            key_check::Step::Condemn(job) => Action::Condemn(job),
+        })
+    }
+
+    fn read(&mut self, now: Instant, Conditions { idle, crowded, max_wait, .. }: Conditions) -> Option<Action> {
+        let idle = idle && !self.awaits_keys();
+        let exhaustive = self.verify || self.early.as_ref().is_some_and(|early| !early.is_empty());
+        let all = exhaustive || self.parked.wants_sweep(idle);
+        if self.parked.is_reading() {
+            None
+        } else if all || (self.queues.needs_bodies() && !crowded) {
+            if !idle && self.wake_at(now).is_some() {
+                return None;
+            }
+            self.verify = false;
+            self.parked.start_reading(now, all);
+            Some(Action::Scan(Search { wanted: self.queues.wanted(READ_BACK_BYTES, &self.parked), all, exhaustive }))
+        } else if self.parked.open_since().is_some_and(|since| idle || since + max_wait <= now) {
+            self.parked.close();
+            Some(Action::CloseReader)
+        } else {
+            None
         }
-        let keep_until = now + Duration::from_millis(200).max((now - started) * 4);
-        self.reader = Some(Reader { channel, receipts, opened: started, keep_until });
-        self.lines.advance_all();
     }
 }
 
-impl Session<'_> {
-    /// Puts a delivery behind the earlier ones of its key.
-    pub fn line_up(&mut self, job: Job) {
-        let Some((ordering, order)) = self.context.settings.ordering.as_ref().zip(self.order.as_mut()) else { return };
-        if let Some(early) = &mut order.early {
-            return early.push(job);
-        }
-        let key = match job.claim() {
-            Some((key, token)) if token.is_some() || !order.lines.single => Ok(Some(key.to_owned())),
-            None if job.is_note() => Ok(None),
-            _ if order.lines.single => Ok(Some(WHOLE_QUEUE.into())),
-            // The key function might parse the body.
-            _ if job.message.body().len() > self.context.settings.max_body_size => {
-                let envelope = Envelope { body: Default::default(), ..job.message.envelope().clone() };
-                let headless = Message::new(envelope, job.message.counters(), Some(self.context.messages.clone()));
-                Ok(catch_unwind(AssertUnwindSafe(|| (ordering.key)(&headless))).unwrap_or_default())
-            }
-            _ => catch_unwind(AssertUnwindSafe(|| (ordering.key)(&job.message))),
-        };
-        match key {
-            Ok(Some(key)) => order.lines.admit(key[..key.floor_char_boundary(KEY_BYTES)].into(), job),
-            Ok(None) => order.lines.steps.push_back(Step::Run(job)),
-            Err(panic) => self.give_up(job, Failure::of_panic(&*panic)),
-        }
-    }
-
-    /// Takes the steps that the lines ask for, and reads the parked queue when they need it.
-    pub fn keep_order(&mut self) {
-        while let Some(step) = self.order.as_mut().and_then(|order| order.lines.steps.pop_front()) {
-            let job = match step {
-                Step::Run(job) => job,
-                Step::Unpark { key, position, envelope, suspect } => {
-                    let counters = Counters::read(&envelope.properties, false, &self.context.topology.queue);
-                    Job { suspect, turn: Some(key), ..self.job(*envelope, counters, Ticket::Parked(position)) }
-                }
-                Step::Park(key, jobs, positions) => {
-                    self.park(key, jobs, positions);
-                    continue;
-                }
-            };
-            let job = self.triage(job);
-            self.ready.extend(job);
-        }
-        if self.ending.is_none() {
-            self.read_parked();
-        }
-    }
-
-    fn read_parked(&mut self) {
-        let running = self.ready.len() + self.pool.load;
-        let Some(order) = self.order.as_mut().filter(|order| order.scanning_since.is_none()) else { return };
-        let idle = running + self.outbox.load == 0;
-        let first = order.early.as_ref().is_some_and(|early| !early.is_empty());
-        let hungry = !order.lines.hungry.is_empty() && running <= self.link.prefetch.into();
-        // Sweeping reads everything, so it waits until it is worth that.
-        let litter = order.lines.litter + order.finished.len();
-        let sweep =
-            litter > order.lines.positions.len() / 4 && (idle || litter > 10_000) || idle && !order.finished.is_empty();
-        let keep_until =
-            order.reader.as_ref().filter(|_| !order.lines.shelf.is_empty() && !idle).map(|reader| reader.keep_until);
-        let wanted = first || hungry || sweep;
-        if let Some(time) = keep_until.filter(|time| wanted && self.now < *time) {
-            return self.wake_at(time);
-        }
-        let stale = order.reader.as_ref().is_some_and(|reader| idle || reader.opened + self.patience <= self.now);
-        if !wanted && !stale {
-            return;
-        }
-        let earlier = order.take_reader();
-        let (connection, queue) = (self.link.connection.clone(), self.context.topology.queue_of(Destination::Parked));
-        if !wanted {
-            self.tasks.spawn(async move {
-                futures_util::future::OptionFuture::from(earlier.as_ref().map(|channel| let_go(&**channel, &queue)))
-                    .await;
-            });
-            return;
-        }
-        order.scanning_since = Some(self.now);
-        if sweep {
-            order.lines.litter = 0;
-        }
-        let search = Search { wanted: order.lines.wanted(SHELF_BYTES), all: first || sweep, first };
-        self.spawn(async move {
-            if let Some(channel) = earlier {
-                let_go(&*channel, &queue).await;
-            }
-            record::scan(&*connection, &queue, search)
-                .await
-                .map_or_else(News::Broken, |scan| News::Scanned(scan.into()))
-        });
-    }
-
-    pub fn scanned(&mut self, scan: Scan) {
-        let Some(order) = &mut self.order else { return };
-        let started = order.scanning_since.take().unwrap_or(self.now);
-        order.absorb(scan, started, self.now);
-        let Some(early) = order.early.take() else { return };
-        let (keys, messages) = order.parked();
-        if keys > 0 {
-            let queue = &self.context.topology.queue;
-            tracing::warn!(queue, keys, messages, "keys are waiting for a retried or quarantined message");
-        }
-        early.into_iter().for_each(|job| self.line_up(job));
-        self.look();
-    }
-
-    pub fn order_tick(&mut self) {
-        if let Some(order) = &mut self.order {
-            order.lines.overdue = self.now.checked_sub(self.patience);
-            order.lines.advance_all();
-        }
-    }
-
-    /// A consumer learns that it is the active one only from a delivery. So if the work queue is empty while
-    /// messages are set aside, one that is not yet active sends a note through it.
-    pub fn ask_if_active(&mut self) {
-        if self.order.as_ref().is_some_and(|order| !order.is_active()) && self.ending.is_none() && self.outbox.load == 0
-        {
-            let note = record::note(&self.context.topology, Destination::Work, None);
-            self.send(Destination::Work, note, None, Purpose::Routine);
-        }
-    }
-
-    /// The key that must wait if this job is quarantined.
-    pub fn parked_by(&self, job: &Job) -> Option<String> {
-        let parks = self.context.settings.ordering.as_ref()?.on_poison != OnPoison::Skip;
-        job.turn.as_deref().filter(|_| parks).map(Into::into)
-    }
-
-    pub fn record_owed(&mut self, key: &Key) -> Option<Envelope> {
-        let order = self.order.as_mut()?;
-        let record = order.lines.take_owed(key)?;
-        Some(record::note(&self.context.topology, Destination::Parked, Some((key, record))))
-    }
-
-    pub fn ack_parked(&mut self, position: u64) {
-        let Some(order) = &mut self.order else { return };
-        order.lines.positions.remove(&position);
-        match order.reader.as_mut().and_then(|reader| Some((reader.receipts.remove(&position)?, &reader.channel))) {
-            Some((receipt, channel)) => channel.ack(receipt, false),
-            None => _ = order.finished.insert(position),
-        }
-    }
+fn shorten(key: &str) -> Key {
+    key[..key.floor_char_boundary(KEY_BYTES)].into()
 }

@@ -11,8 +11,10 @@ use lapin::types::FieldTable;
 use crate::broker::{Channel, Connection, Delivery, Envelope, Receipt};
 use crate::guard::job::Key;
 use crate::header::{self, Lookup};
-use crate::topology::{Destination, Topology};
 use crate::{Error, note};
+
+/// A message that was counted and does not come in this time has expired.
+const COUNTED: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::guard) enum Record {
@@ -24,15 +26,14 @@ pub(in crate::guard) enum Record {
     Message(u64),
 }
 
-/// An empty message of the guard's own.
-pub(super) fn note(topology: &Topology, destination: Destination, record: Option<(&str, Record)>) -> Envelope {
-    let properties = match record {
-        Some((key, Record::Marker(token))) => note::marker(&topology.queue, key, token),
-        Some((key, Record::Release(token))) => note::release_note(&topology.queue, key, Some(&token.to_string()), ""),
-        _ => note::wake_up(&topology.queue),
-    };
-    let (exchange, routing_key) = topology.route(destination, "");
-    Envelope { exchange, routing_key, properties, ..Envelope::default() }
+impl Record {
+    /// The note that stores a marker or a release.
+    pub(in crate::guard) fn note(self, queue: &str, key: &str) -> BasicProperties {
+        match self {
+            Self::Release(token) => note::release_note(queue, key, Some(&token.to_string()), ""),
+            Self::Marker(token) | Self::Message(token) => note::marker(queue, key, token),
+        }
+    }
 }
 
 /// About the memory that a message takes.
@@ -40,6 +41,7 @@ pub(super) fn footprint(envelope: &Envelope) -> usize {
     1024 + envelope.body.len() + 128 * envelope.properties.headers().as_ref().map_or(0, |table| table.inner().len())
 }
 
+#[derive(Debug)]
 pub(super) struct Found {
     pub record: Record,
     pub key: Key,
@@ -51,25 +53,39 @@ pub(super) struct Found {
     pub envelope: Option<Box<Envelope>>,
 }
 
-/// One reading of the parked queue. All that it found stays unacked on `channel`, and returns when that closes.
+/// One reading of the parked queue.
 pub(in crate::guard) struct Scan {
-    pub(super) channel: Arc<dyn Channel>,
     pub(super) found: Vec<Found>,
     /// It did not stop early.
     pub(super) complete: bool,
+    /// It went on until the queue itself said that it had no more, so what it lacks is not there.
+    pub(super) exhaustive: bool,
+}
+
+impl Scan {
+    /// Whether a message that was read back has a `user_id`.
+    pub(in crate::guard) fn has_sender(&self) -> bool {
+        self.found.iter().flat_map(|found| &found.envelope).any(|envelope| envelope.properties.user_id().is_some())
+    }
 }
 
 /// What to read.
-pub(super) struct Search {
+#[derive(Debug)]
+pub(in crate::guard) struct Search {
     /// Positions whose messages are needed.
-    pub wanted: HashSet<u64>,
+    pub(super) wanted: HashSet<u64>,
     /// Read to the end, even if all that is wanted comes sooner.
-    pub all: bool,
-    /// Nothing is known yet, so missing a record would break an order.
-    pub first: bool,
+    pub(super) all: bool,
+    /// Missing a record would break an order.
+    pub(super) exhaustive: bool,
 }
 
-pub(super) async fn scan(connection: &dyn Connection, queue: &str, mut search: Search) -> Result<Scan, Error> {
+/// All that is found stays unacked on the returned channel, and goes back when that closes.
+pub(in crate::guard) async fn scan(
+    connection: &dyn Connection,
+    queue: &str,
+    mut search: Search,
+) -> Result<(Arc<dyn Channel>, Scan), Error> {
     let channel = connection.channel().await?;
     // What an earlier reader still holds cannot be seen, and it counts as a consumer until that is back.
     let mut pause = Duration::from_millis(1);
@@ -82,7 +98,7 @@ pub(super) async fn scan(connection: &dyn Connection, queue: &str, mut search: S
         tokio::time::sleep(pause).await;
     };
 
-    let unsure = search.first || unread == 0;
+    let mut unsure = search.exhaustive || unread == 0;
     let mut found = Vec::new();
     let mut keys = HashSet::<Key>::new();
     let mut take = |Delivery { receipt, envelope, .. }, wanted: &mut HashSet<u64>| {
@@ -96,35 +112,33 @@ pub(super) async fn scan(connection: &dyn Connection, queue: &str, mut search: S
     // Nothing is acked while reading, so each consumer brings one prefetch of messages and no more.
     let mut consumers = SelectAll::new();
     let mut prefetch = 256;
-    while unread > 0 && (search.all || !search.wanted.is_empty()) {
+    let mut late = false;
+    while unread > 0 && !late && (search.all || !search.wanted.is_empty()) {
         prefetch = unread.min(prefetch * 2).min(16_384);
         consumers.push(channel.consume(queue, prefetch as u16, FieldTable::default()).await?);
         for _ in 0..prefetch {
-            let next = tokio::time::timeout(Duration::from_secs(60), consumers.next()).await;
-            take(next.ok().flatten().ok_or_else(|| missing(queue))??, &mut search.wanted);
+            let Ok(Some(delivery)) = tokio::time::timeout(COUNTED, consumers.next()).await else {
+                late = true;
+                break;
+            };
+            take(delivery?, &mut search.wanted);
         }
         unread -= prefetch;
     }
     channel.cancel().await?;
+    while late && let Some(delivery) = consumers.next().await {
+        take(delivery?, &mut search.wanted);
+    }
+    unsure |= late;
     // A depth can be out of date, or 0 while the queue has no leader. A get cannot.
-    while (unsure || !search.wanted.is_empty())
-        && let Some(delivery) = channel.get(queue).await?
-    {
-        take(delivery, &mut search.wanted);
+    let mut exhaustive = false;
+    while !exhaustive && (unsure || !search.wanted.is_empty()) {
+        match channel.get(queue).await? {
+            Some(delivery) => take(delivery, &mut search.wanted),
+            None => exhaustive = true,
+        }
     }
-    if !search.wanted.is_empty() {
-        return Err(missing(queue));
-    }
-    Ok(Scan { channel, found, complete: unread == 0 })
-}
-
-/// Closes a reading's channel, without losing its acks.
-///
-/// The broker's channel holds acks back while a quorum queue is busy, and drops them if it is closed meanwhile. A get
-/// is answered only when the queue has caught up, which sets them free.
-pub(in crate::guard) async fn let_go(channel: &dyn Channel, queue: &str) {
-    let _returns_on_close = channel.get(queue).await;
-    channel.close().await;
+    Ok((channel, Scan { found, complete: exhaustive || unread == 0, exhaustive }))
 }
 
 fn parse(properties: &BasicProperties) -> Option<(&str, Record)> {
@@ -135,10 +149,4 @@ fn parse(properties: &BasicProperties) -> Option<(&str, Record)> {
         None => Record::Marker(token()?),
     };
     Some((properties.text(header::ORDER_KEY)?, record))
-}
-
-/// Ends the session, so that the next one starts from what the queue really holds.
-fn missing(queue: &str) -> Error {
-    let text = format!("messages are missing from {queue:?}; something else has read or purged it");
-    lapin::Error::from(std::io::Error::other(text)).into()
 }

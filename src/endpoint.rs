@@ -5,15 +5,22 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use lapin::tcp::OwnedTLSConfig;
 use lapin::uri::AMQPUri;
 use lapin::{ConnectionProperties, ErrorKind};
 
-use super::{ACCESS_REFUSED, Connection, Dialer, NOT_ALLOWED, reply_code};
 use crate::Error;
+use crate::broker::{ACCESS_REFUSED, Connection, NOT_ALLOWED, reply_code};
+use crate::process::{Process, ThisProcess};
 
 /// A node that accepts the socket and then says nothing must not hold up the next one.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Takes the place of the network and of this process.
+pub(crate) trait Fake: Process {
+    fn dial(self: Arc<Self>) -> BoxFuture<'static, lapin::Result<Arc<dyn Connection>>>;
+}
 
 /// A broker to connect to: its nodes, TLS settings and connection properties.
 ///
@@ -30,8 +37,8 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Endpoint {
     nodes: Vec<String>,
     tls: OwnedTLSConfig,
-    properties: ConnectionProperties,
-    fake: Option<Arc<dyn Dialer>>,
+    properties: Option<ConnectionProperties>,
+    fake: Option<Arc<dyn Fake>>,
 }
 
 impl Endpoint {
@@ -53,24 +60,37 @@ impl Endpoint {
     }
 
     /// Sets the connection's name, authentication and the like. Leave auto-recovery off: the guard reconnects.
+    ///
+    /// Without this, a connection has a name such as `poison-guard orders consumer on billing-1`.
     pub fn properties(mut self, properties: ConnectionProperties) -> Self {
-        self.properties = properties;
+        self.properties = Some(properties);
         self
     }
 
-    pub(crate) fn fake(dialer: Arc<dyn Dialer>) -> Self {
-        Self { fake: Some(dialer), ..Self::default() }
+    pub(crate) fn fake(fake: Arc<dyn Fake>) -> Self {
+        Self { fake: Some(fake), ..Self::default() }
     }
 
-    /// Connects to the first node that answers.
+    pub(crate) fn process(&self) -> Arc<dyn Process> {
+        self.fake.clone().map_or(Arc::new(ThisProcess), |fake| fake)
+    }
+
+    /// Connects for an operator.
     pub(crate) async fn connect(&self) -> Result<Arc<dyn Connection>, Error> {
-        if let Some(fake) = &self.fake {
+        self.connect_as(format!("poison-guard operator on {}", gethostname::gethostname().display())).await
+    }
+
+    /// Connects to the first node that answers. `name` is for the management UI.
+    pub(crate) async fn connect_as(&self, name: String) -> Result<Arc<dyn Connection>, Error> {
+        if let Some(fake) = self.fake.clone() {
             return fake.dial().await.map_err(|source| failed("the fake broker".into(), source));
         }
+        let named = || ConnectionProperties::default().with_connection_name(name.into());
+        let properties = self.properties.clone().unwrap_or_else(named);
         let mut last = Error::Setting("the endpoint has no URI".into());
         for uri in self.uris()? {
             let broker = describe(&uri);
-            let dial = crate::repair::dial(uri, self.properties.clone(), self.tls.clone());
+            let dial = crate::repair::dial(uri, properties.clone(), self.tls.clone());
             let timed_out = |_| Err(io::Error::from(io::ErrorKind::TimedOut).into());
             match tokio::time::timeout(DIAL_TIMEOUT, dial).await.unwrap_or_else(timed_out) {
                 Ok(connection) => return Ok(Arc::new(connection)),

@@ -1,0 +1,221 @@
+use super::*;
+use crate::broker::Receipt;
+use crate::guard::job::Source;
+use crate::guard::job::tests::{bodies, job};
+use crate::guard::strikes::Strikes;
+use crate::header;
+
+/// The wall clock, in Unix milliseconds.
+const CLOCK: u64 = 1_800_000_000_000;
+
+/// An isolation, with the suspects' queue and the pool that it acts on.
+struct Rig {
+    isolation: Isolation,
+    now: Instant,
+    clock: u64,
+    queue: VecDeque<Job>,
+    running: Vec<Job>,
+    locked: bool,
+    moved: bool,
+    fetches: usize,
+}
+
+fn suspect(name: char, count: u32, state: State) -> Job {
+    let id = uuid::Builder::from_unix_timestamp_millis(CLOCK, &[name as u8; 10]).into_uuid().to_string();
+    let job = job(&name.to_string(), &[(header::SUSPECT_ID, &id)], Instant::now());
+    Job { source: Source::Suspects(Receipt(1)), strikes: Strikes { count, state }, ..job }
+}
+
+impl Rig {
+    fn new(capacity: usize, batch_size: usize, history: History, suspects: &[(&str, u32)]) -> Self {
+        let now = Instant::now();
+        let queue =
+            suspects.iter().flat_map(|(names, count)| names.chars().map(|name| suspect(name, *count, State::Stored)));
+        let mut isolation = Isolation::new(capacity, batch_size, history, now);
+        isolation.expect();
+        Self {
+            isolation,
+            now: now + QUIET,
+            clock: CLOCK,
+            queue: queue.collect(),
+            running: vec![],
+            locked: false,
+            moved: true,
+            fetches: 0,
+        }
+    }
+
+    fn with(capacity: usize, suspects: &[(&str, u32)]) -> Self {
+        Self::new(capacity, 1, History::default(), suspects)
+    }
+
+    /// Carries out one action, if there is one.
+    fn step(&mut self) -> bool {
+        let conditions = Conditions { running: self.running.len(), may_start: true, moved: self.moved };
+        let Some(action) = self.isolation.poll(self.now, conditions) else { return false };
+        match action {
+            Action::Fetch => {
+                self.fetches += 1;
+                assert!(self.fetches < 200, "it fetches for ever");
+                let mut job = self.queue.pop_front();
+                self.isolation.fetched(job.as_mut());
+                match job {
+                    Some(job) if job.strikes.state == State::Unstored => self.requeue(job, None),
+                    Some(job) => self.isolation.admit(job, self.now, self.clock, Uuid::nil),
+                    None => {}
+                }
+            }
+            Action::Lock => {
+                self.locked = true;
+                self.isolation.locked();
+            }
+            Action::Unlock => self.locked = false,
+            Action::Run(jobs) => self.running.extend(jobs),
+            Action::Requeue { job, last_chance } => self.requeue(job, last_chance),
+        }
+        true
+    }
+
+    fn requeue(&mut self, mut job: Job, last_chance: Option<Uuid>) {
+        job.strikes.state = if last_chance.is_some() { State::LastChance } else { State::Stored };
+        self.queue.push_back(job);
+        self.isolation.acked();
+    }
+
+    /// What runs, once nothing more can start.
+    fn settle(&mut self) -> String {
+        while self.step() {}
+        bodies(&self.running)
+    }
+
+    fn finish_one(&mut self) -> String {
+        self.isolation.ran(&self.running.remove(0));
+        self.isolation.acked();
+        self.settle()
+    }
+
+    fn until_marked(&mut self) {
+        self.now += STABLE;
+        while !self.queue.iter().any(|job| job.strikes.state == State::LastChance) {
+            assert!(self.step());
+        }
+    }
+}
+
+#[test]
+fn each_strike_divides_the_group_by_eight() {
+    let isolation = Rig::with(1000, &[]).isolation;
+    assert_eq!([2, 3, 4, 5, 6, u32::MAX].map(|strikes| isolation.group_size(strikes)), [1000, 125, 16, 2, 1, 1]);
+}
+
+#[test]
+fn suspects_are_fetched_only_as_their_group_has_room() {
+    let mut rig = Rig::with(16, &[("abc", 3), ("def", 2)]);
+    assert_eq!((rig.settle(), rig.queue.len(), rig.isolation.holds_back()), ("ab".into(), 4, true));
+    assert_eq!([(); 3].map(|()| rig.finish_one()), ["bc", "cd", "def"]);
+    assert!(!rig.isolation.holds_back() && !rig.isolation.is_idle() && rig.isolation.is_running());
+    (0..3).for_each(|_| _ = rig.finish_one());
+    assert!(rig.isolation.is_idle() && !rig.isolation.holds_deliveries());
+}
+
+#[test]
+fn a_suspect_of_a_smaller_group_waits_for_the_others_and_holds_back_the_work_queue() {
+    let mut rig = Rig::with(8, &[("ab", 2), ("c", 3)]);
+    assert_eq!([rig.settle(), rig.finish_one(), rig.finish_one()], ["ab", "b", "c"]);
+    assert!(rig.isolation.holds_back());
+}
+
+#[test]
+fn suspects_start_in_batches() {
+    let mut rig = Rig::new(3, 3, History::default(), &[("abcd", 2)]);
+    while rig.running.is_empty() && rig.step() {}
+    assert_eq!(bodies(&rig.running), "abc");
+}
+
+#[test]
+fn no_suspect_starts_soon_after_a_redelivery_or_before_those_are_moved() {
+    let mut rig = Rig::with(8, &[("a", 2)]);
+    rig.isolation.saw_redelivery(rig.now);
+    assert_eq!((rig.settle(), rig.fetches, rig.isolation.wake_at(rig.now)), ("".into(), 0, Some(rig.now + QUIET)));
+    (rig.now, rig.moved) = (rig.now + QUIET, false);
+    assert_eq!(rig.settle(), "");
+    rig.moved = true;
+    assert_eq!(rig.settle(), "a");
+}
+
+#[test]
+fn a_last_chance_waits_for_a_stable_connection_while_the_others_flow() {
+    for (lost_connection, wait) in [(false, STABLE), (true, STABLE_AGAIN)] {
+        let mut rig = Rig::new(8, 1, History { lost_connection, interrupted: None }, &[("xy", 4), ("a", 2)]);
+        assert_eq!([rig.settle(), rig.finish_one()], ["a", ""]);
+        assert!(!rig.isolation.holds_back() && !rig.locked && !rig.isolation.is_idle());
+        assert_eq!(rig.isolation.wake_at(rig.now), Some(rig.now - QUIET + wait));
+
+        rig.now += wait - QUIET;
+        assert_eq!((rig.settle().len(), rig.running[0].strikes.state, rig.locked), (1, State::LastChance, true));
+        rig.moved = false;
+        assert_eq!((rig.finish_one(), rig.locked, rig.isolation.holds_back()), ("".into(), true, true));
+        rig.moved = true;
+        assert_eq!((rig.settle().len(), rig.finish_one(), rig.locked), (1, "".into(), false));
+        assert!(rig.isolation.is_idle());
+    }
+}
+
+#[test]
+fn a_suspect_that_has_waited_long_gets_its_last_chance_on_a_young_connection() {
+    for (waited, runs) in [(LONGEST_WAIT, ""), (LONGEST_WAIT + Duration::from_secs(1), "x")] {
+        let mut rig = Rig::with(1, &[("x", 3)]);
+        rig.clock += waited.as_millis() as u64;
+        assert_eq!(rig.settle(), runs);
+    }
+}
+
+#[test]
+fn a_marked_copy_that_someone_looked_at_before_it_ran_is_marked_again() {
+    let mut rig = Rig::with(1, &[("x", 3)]);
+    rig.until_marked();
+    rig.queue[0].strikes.state = State::LastChanceLost;
+    assert_eq!((rig.settle(), rig.running[0].strikes.state), ("x".into(), State::LastChance));
+}
+
+#[test]
+fn a_guard_that_stops_or_finds_another_guards_mark_takes_it_off() {
+    let mut rig = Rig::with(1, &[("xy", 3)]);
+    rig.until_marked();
+    rig.isolation.stop();
+    assert!(rig.isolation.is_settling());
+    let mut other = Rig::with(1, &[]);
+    other.queue.push_back(suspect('x', 3, State::LastChance));
+    for rig in [&mut rig, &mut other] {
+        assert_eq!((rig.settle(), rig.locked, rig.isolation.is_settling()), ("".into(), false, false));
+        assert!(rig.queue.iter().all(|job| job.strikes.state == State::Stored));
+    }
+}
+
+#[test]
+fn the_lock_is_released_if_another_guard_takes_the_marked_copy() {
+    for names in ["x", "xy"] {
+        let mut rig = Rig::with(1, &[(names, 3)]);
+        rig.until_marked();
+        rig.queue.pop_back();
+        while rig.locked {
+            assert!(rig.step());
+        }
+    }
+}
+
+#[test]
+fn a_last_chance_that_the_guard_outlived_is_given_again_three_times() {
+    let mut history = History::default();
+    for pardoned in [true, true, true, false] {
+        let mut rig = Rig::new(1, 1, history, &[("x", 3)]);
+        rig.now += STABLE_AGAIN;
+        assert_eq!(rig.settle(), "x");
+        history = rig.isolation.into_history(true);
+        for (name, pardoned) in [('x', pardoned), ('y', false)] {
+            let mut job = suspect(name, 4, State::LastChanceLost);
+            Isolation::new(1, 1, history, rig.now).fetched(Some(&mut job));
+            assert_eq!(job.strikes.state == State::Unstored, pardoned);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+use super::record::Found;
+use super::*;
+use crate::guard::job::tests::{bodies, job};
+use crate::{Failure, header};
+
+/// An order and its parked queue. The key of a message is the first letter of its body.
+struct Rig {
+    order: Order<()>,
+    now: Instant,
+    queue: Vec<(Record, Key, String)>,
+    running: VecDeque<Job>,
+    lost: usize,
+}
+
+impl Rig {
+    fn new(on_poison: OnPoison) -> Self {
+        Self { order: Order::new(Some(on_poison)), now: Instant::now(), queue: vec![], running: [].into(), lost: 0 }
+    }
+
+    /// The next consumer of the same queues.
+    fn restart(&mut self) {
+        (self.order, self.running) = (Order::new(self.order.on_poison), [].into());
+    }
+
+    fn deliver(&mut self, bodies: &[&str]) -> String {
+        bodies.iter().for_each(|body| self.running.extend(self.order.admit(job(body, &[], self.now))));
+        self.settle()
+    }
+
+    fn replay(&mut self, body: &str, header: &str, number: u64) -> String {
+        let replayed = job(body, &[(header::ORDER_KEY, &body[..1]), (header, &number.to_string())], self.now);
+        self.running.extend(self.order.admit(replayed));
+        self.settle()
+    }
+
+    /// Carries out all actions, and returns what then runs.
+    fn settle(&mut self) -> String {
+        let mut void = HashSet::new();
+        loop {
+            self.now += Duration::from_secs(1);
+            let (idle, max_wait) = (self.running.is_empty(), Duration::from_secs(3600));
+            let conditions = Conditions {
+                ending: false,
+                idle,
+                crowded: false,
+                may_call: true,
+                moved: true,
+                last_chance_before: u64::MAX,
+                max_wait,
+            };
+            let Some(action) = self.order.poll(self.now, conditions) else { return bodies(&self.running) };
+            match action {
+                Action::Run(job) | Action::Condemn(job) => self.running.push_back(job),
+                Action::FindKey(job) => {
+                    let key = bodies([&job])[..1].to_owned();
+                    self.running.extend(self.order.keyed(job, Some(&key)));
+                }
+                Action::Unpark { key, position, envelope, strikes } => {
+                    let job = job(str::from_utf8(&envelope.body).unwrap(), &[], self.now);
+                    self.running.extend(self.order.unparked(Job {
+                        source: Source::Parked(position),
+                        turn: Some(key),
+                        strikes,
+                        ..job
+                    }));
+                }
+                Action::Park(job, Republish::Park { key, batch, position, .. }) => {
+                    self.queue.push((Record::Message(position), key, bodies([&job])));
+                    self.order.parked(batch, job, ()).into_iter().for_each(|(job, ())| _ = self.order.finish(job));
+                }
+                Action::Store(key, record) => {
+                    self.queue.push((record, key, String::new()));
+                    self.order.stored(record);
+                }
+                Action::Scan(search) => self.scan(search),
+                Action::Ack(receipt) => _ = void.insert(receipt.0),
+                Action::Park(..) | Action::CloseReader => {}
+            }
+            self.queue.retain(|(record, ..)| !void.contains(&receipt(*record).0));
+            void.clear();
+        }
+    }
+
+    fn scan(&mut self, search: Search) {
+        let found = self.queue.iter().map(|(record, key, body)| {
+            let wanted = matches!(record, Record::Message(position) if search.wanted.contains(position));
+            let envelope = wanted.then(|| Envelope { body: body.clone().into(), ..Envelope::default() }.into());
+            Found { record: *record, key: key.clone(), size: 1, last: None, receipt: receipt(*record), envelope }
+        });
+        let (early, lost) =
+            self.order.scanned(Scan { found: found.collect(), complete: true, exhaustive: true }, self.now, 100);
+        self.lost += lost;
+        early.into_iter().for_each(|job| self.running.extend(self.order.admit(job)));
+    }
+
+    fn succeed(&mut self) -> String {
+        let job = self.running.pop_front().unwrap();
+        self.queue.extend(self.order.take_owed(&job).map(|(key, record)| (record, key, String::new())));
+        self.order.finish(job);
+        self.settle()
+    }
+
+    /// Quarantines the oldest running message, and returns the token of its copy.
+    fn quarantine(&mut self) -> Option<u64> {
+        let claim =
+            self.order.claim(&self.running[0], &Republish::Quarantine(Failure::of_timeout(Duration::ZERO).into()));
+        self.succeed();
+        claim.map(|(_, token)| token)
+    }
+
+    fn check(&mut self) -> String {
+        self.order.check_depth(self.queue.len() as u32);
+        self.settle()
+    }
+}
+
+fn receipt(record: Record) -> Receipt {
+    Receipt(match record {
+        Record::Release(number) => 3 * number,
+        Record::Marker(number) => 3 * number + 1,
+        Record::Message(number) => 3 * number + 2,
+    })
+}
+
+#[test]
+fn with_no_ordering_each_message_passes_straight_through() {
+    let mut order = Order::<()>::new(None);
+    assert!(order.admit(job("a", &[], Instant::now())).is_some() && order.is_active() && order.is_idle());
+}
+
+#[test]
+fn one_message_of_each_key_runs_at_a_time() {
+    for (on_poison, runs) in [(OnPoison::Park, ["a1b1", "b1a2"]), (OnPoison::Block, ["a1", "a2"])] {
+        let mut rig = Rig::new(on_poison);
+        assert_eq!([rig.deliver(&["a1", "a2", "b1"]), rig.succeed()], runs);
+    }
+}
+
+#[test]
+fn under_skip_a_key_goes_on_without_its_quarantined_message() {
+    let mut rig = Rig::new(OnPoison::Skip);
+    rig.deliver(&["a1", "a2"]);
+    assert_eq!((rig.quarantine(), rig.settle(), rig.queue.len()), (None, "a2".into(), 0));
+}
+
+#[test]
+fn a_parked_key_outlasts_a_restart_and_goes_on_only_for_its_own_token() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1", "a2", "a3"]);
+    let token = rig.quarantine().unwrap();
+    rig.restart();
+    assert_eq!((rig.replay("a9", header::ORDER_TOKEN, token + 50), rig.order.waiting()), ("".into(), (1, 3)));
+    let runs =
+        [rig.replay("a1", header::ORDER_TOKEN, token), rig.succeed(), rig.succeed(), rig.succeed(), rig.succeed()];
+    assert_eq!(runs, ["a1", "a2", "a3", "a9", ""]);
+    assert!(rig.queue.is_empty() && rig.order.is_idle());
+}
+
+#[test]
+fn the_first_parked_message_of_a_key_that_was_running_is_a_suspect_after_a_restart() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.queue = vec![(Record::Message(1), "a".into(), "a1".into()), (Record::Message(2), "a".into(), "a2".into())];
+    assert_eq!((rig.deliver(&["a3"]), rig.running[0].strikes), ("a1".into(), Strikes::TAINTED));
+    assert_eq!((rig.succeed(), rig.running[0].strikes), ("a2".into(), Strikes::default()));
+}
+
+#[test]
+fn a_key_waits_for_parked_messages_that_the_broker_dead_lettered_in_whatever_order_they_are_replayed() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1", "a2", "a3"]);
+    let token = rig.quarantine().unwrap();
+    rig.queue.clear();
+    rig.deliver(&["a4"]);
+    assert_eq!([(); 3].map(|()| (rig.check(), rig.lost).1), [0, 2, 2]);
+    assert!(rig.queue.iter().any(|(record, ..)| *record == Record::Marker(token)));
+
+    assert_eq!([rig.replay("a1", header::ORDER_TOKEN, token), rig.succeed()], ["a1", ""]);
+    assert_eq!(rig.replay("a3", header::ORDER_POSITION, token + 2), "");
+    assert_eq!([rig.replay("a2", header::ORDER_POSITION, token + 1), rig.succeed(), rig.succeed()], ["a2", "a3", "a4"]);
+}
+
+#[test]
+fn a_parked_message_that_another_reader_hid_once_is_not_lost() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1", "a2"]);
+    let token = rig.quarantine().unwrap();
+    let hidden = rig.queue.pop().unwrap();
+    rig.check();
+    rig.queue.push(hidden);
+    (0..2).for_each(|_| _ = rig.check());
+    assert_eq!((rig.replay("a1", header::ORDER_TOKEN, token), rig.succeed(), rig.lost), ("a1".into(), "a2".into(), 0));
+}
+
+#[test]
+fn after_a_death_in_the_key_function_redeliveries_are_parked_before_it_is_called() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.queue.push((Record::Marker(7), format!("{UNKNOWN} all").into(), String::new()));
+    for body in ["a1", "b1"] {
+        rig.order.admit(Job { strikes: Strikes::TAINTED, ..job(body, &[], rig.now) });
+    }
+    assert_eq!(rig.deliver(&["c1"]), "a1b1c1");
+    let parked = rig.running.iter().map(|job| matches!(job.source, Source::Parked(_)) && job.strikes.must_be_copied());
+    assert_eq!(Vec::from_iter(parked), [true, true, false]);
+}
