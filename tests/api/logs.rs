@@ -157,3 +157,33 @@ async fn each_refusal_of_a_copy_is_logged_with_its_destination() {
     let log = logs_of(broker.run_until_idle(guard(), "orders")).await;
     assert_eq!(lines_with(&log, r#"a copy for queue "orders.dlq" was not stored"#).len(), 3, "{log}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_redaction_comes_before_headers_logs_and_events_and_withholds_all_if_it_panics() {
+    let (broker, (sender, events)) = (with_messages(&["error", "panic", "key", "worse"]), flume::unbounded());
+    let leaky = PoisonGuard::new(async |message: Message| match message.body() {
+        b"panic" => panic!("card 4111"),
+        b"worse" => anyhow::bail!("card 4111 is stolen"),
+        _ => Err::<(), _>(anyhow::anyhow!("card 4111").context("cannot charge")),
+    });
+    let key = |message: &Message| (message.body() == b"key").then(|| panic!("card 4111"));
+    let guard = leaky.ordered_by(key, lapin_poison_guard::OnPoison::Skip).retry(RetryPolicy::new().max_attempts(2));
+    let guard =
+        guard.on_event(async move |event| sender.send(format!("{:?}", event.failure)).unwrap()).redact(|text| {
+            assert!(!text.contains("stolen"));
+            text.replace("4111", "####")
+        });
+    let log = logs_of(broker.run_until_idle(guard, "orders")).await;
+
+    let headers = broker.messages("orders.dlq").into_iter().map(|copy| {
+        ["dlq-failure-reason", "dlq-failure-detail"]
+            .map(|name| copy.header(name).unwrap().lines().take(5).collect::<String>())
+            .concat()
+    });
+    let texts: Vec<_> =
+        headers.chain(events.drain()).chain(lines_with(&log, "reason=").into_iter().map(Into::into)).collect();
+    assert!(texts.len() > 10, "{texts:?}");
+    for text in texts {
+        assert!(!text.contains("card 4111") && (text.contains("card ####") || text.contains("withheld")), "{text}");
+    }
+}

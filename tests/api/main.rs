@@ -1,6 +1,9 @@
 //! The library as a user meets it, on the fake broker.
 
+mod batches;
 mod classes;
+mod control;
+mod crashes;
 mod decoding;
 mod fake;
 mod logs;
@@ -8,6 +11,7 @@ mod names;
 mod settling;
 mod shapes;
 mod user_code;
+mod waiting;
 
 use std::fmt::Debug;
 use std::io;
