@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lapin::Connection;
-use lapin_poison_guard::{Message, OnPoison, PoisonGuard, RetryPolicy, json};
+use lapin_poison_guard::{Class, Message, OnPoison, PoisonGuard, RetryPolicy, Rules, batch, decode_message, json};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use crate::work::{self, Contender, DONE, JOB, LONG_DELAY, Order};
+use crate::work::{self, Contender, DONE, JOB, LONG_DELAY, Order, Poison};
 use crate::{loops, queues};
 
 #[derive(Debug, thiserror::Error)]
@@ -22,18 +22,42 @@ async fn handle(order: Order, message: Message) -> Result<(), Refused> {
     (work::handle(order, message.attempt()).await && !poison).then_some(()).ok_or(Refused)
 }
 
+async fn handle_batch(messages: Vec<Message>) -> Result<(), Refused> {
+    let orders: Vec<Order> = messages.iter().map(|message| message.json().expect("a batch has only orders")).collect();
+    work::handle_batch(&orders).await.then_some(()).ok_or(Refused)
+}
+
+fn guard() -> PoisonGuard<Refused> {
+    let guard = match (JOB.contender, JOB.load.poison) {
+        (Contender::GuardBatch, _) => {
+            PoisonGuard::new(batch(handle_batch).size(JOB.load.batch.into()).wait(Duration::from_millis(10)))
+        }
+        // No handler is called, so the decoder starts the clock.
+        (_, Some((_, Poison::Malformed))) => {
+            let decode = |message: &Message| {
+                work::start_clock();
+                message.json()
+            };
+            PoisonGuard::new(decode_message(decode, handle)).prefetch(JOB.load.prefetch)
+        }
+        _ => PoisonGuard::new(json(handle)).prefetch(JOB.load.prefetch),
+    };
+    if JOB.load.poison.is_some() { guard.classifier(Rules::new().on::<Refused>(Class::NonRetryable)) } else { guard }
+}
+
 pub async fn run() -> Result<()> {
     let retry = RetryPolicy::new().delays([JOB.load.retry_after.unwrap_or(LONG_DELAY)]);
     let confirmed = Arc::new(Semaphore::new(0));
     let reported = confirmed.clone();
-    let mut guard = PoisonGuard::new(json(handle))
+    let mut guard = guard()
         .retry(if JOB.load.park { retry.max_attempts(1) } else { retry })
-        .prefetch(JOB.load.prefetch)
         .concurrency(JOB.load.concurrency)
         .on_event(move |_| async move { reported.add_permits(1) })
         .shutdown_on(async move {
-            DONE.cancelled().await;
-            let _all = confirmed.acquire_many(JOB.load.failures() as u32).await;
+            if JOB.load.calls() > 0 {
+                DONE.cancelled().await;
+            }
+            let _all = confirmed.acquire_many((JOB.load.failures() + JOB.load.poisoned()) as u32).await;
             // The last ack may linger this long.
             sleep(Duration::from_millis(1)).await;
             work::stop_clock().expect("the handler has run");

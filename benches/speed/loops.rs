@@ -1,12 +1,14 @@
-//! Plain lapin loops. A failure is a confirmed copy to a delay queue, then an ack.
+//! Plain lapin loops. A failure is a confirmed copy to a delay queue or the DLQ, then an ack.
 
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 
 use anyhow::{Context, Result, ensure};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicPublishOptions};
-use lapin::{Channel, Confirmation, Connection, Consumer};
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{BasicProperties, Channel, Confirmation, Connection, Consumer};
 use tokio::task::JoinSet;
 
 use crate::queues;
@@ -81,12 +83,52 @@ async fn settle(channel: &Channel, delivery: Delivery) -> Result<()> {
 }
 
 async fn handle_or_copy(channel: &Channel, delivery: &Delivery) -> Result<()> {
-    if !handle(delivery).await? {
-        let options = BasicPublishOptions { mandatory: true, ..Default::default() };
-        let to = queues::delay_queue(&JOB).into();
-        let confirm =
-            channel.basic_publish("".into(), to, options, &delivery.data, delivery.properties.clone()).await?;
-        ensure!(matches!(confirm.await?, Confirmation::Ack(None)), "the copy was refused");
-    }
+    let (to, properties) = if JOB.load.poison.is_some() {
+        let Err(properties) = handle_or_describe(delivery).await else { return Ok(()) };
+        (queues::dlq(&JOB), *properties)
+    } else if handle(delivery).await? {
+        return Ok(());
+    } else {
+        (queues::delay_queue(&JOB), delivery.properties.clone())
+    };
+    let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+    let confirm = channel.basic_publish("".into(), to.into(), options, &delivery.data, properties).await?;
+    ensure!(matches!(confirm.await?, Confirmation::Ack(None)), "the copy was refused");
     Ok(())
+}
+
+/// Fails with the properties of a quarantined copy, which has the headers that the guard writes.
+async fn handle_or_describe(delivery: &Delivery) -> Result<(), Box<BasicProperties>> {
+    work::start_clock();
+    let (cause, class, reason) = match serde_json::from_slice(&delivery.data) {
+        Err(error) => ("non-retryable", "Decode::Syntax", format!("the body is not JSON: {error}")),
+        Ok(order) => match AssertUnwindSafe(work::handle(order, 1)).catch_unwind().await {
+            Ok(true) => return Ok(()),
+            Ok(false) => ("non-retryable", "Refused", "the order was refused".into()),
+            Err(panic) => {
+                ("panic", "Panic", panic.downcast_ref::<&str>().map(|text| (*text).into()).unwrap_or_default())
+            }
+        },
+    };
+    let (id, now) = (uuid::Uuid::now_v7().to_string(), std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+    let mut headers = FieldTable::default();
+    for (name, text) in [
+        ("dlq-id", &*id),
+        ("dlq-cause", cause),
+        ("dlq-classification", "non-retryable"),
+        ("dlq-exception-class", class),
+        ("dlq-failure-reason", &reason),
+        ("dlq-failure-detail", &reason),
+        ("dlq-consumer-version", "unknown"),
+        ("dlq-consumer-host", "localhost"),
+        ("dlq-original-exchange", delivery.exchange.as_str()),
+        ("dlq-original-routing-key", delivery.routing_key.as_str()),
+        ("dlq-original-queue", &JOB.queue),
+    ] {
+        headers.insert(name.into(), AMQPValue::LongString(text.into()));
+    }
+    for (name, number) in [("dlq-attempts", 1), ("dlq-first-failure-at", now), ("dlq-last-failure-at", now)] {
+        headers.insert(name.into(), AMQPValue::LongLongInt(number as i64));
+    }
+    Err(delivery.properties.clone().with_headers(headers).into())
 }

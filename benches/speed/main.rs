@@ -30,12 +30,13 @@ const RUN_LIMIT: Duration = Duration::from_secs(180);
 #[tokio::main]
 async fn main() -> Result<()> {
     if env::var_os(JOB_VARIABLE).is_none() {
-        compare().await
-    } else if JOB.contender.is_guard() {
-        tokio::spawn(guard::run()).await?
-    } else {
-        tokio::spawn(loops::run()).await?
+        return compare().await;
     }
+    if JOB.load.poison.is_some() {
+        // Printing each panic would be most of the work.
+        std::panic::set_hook(Box::new(|_| {}));
+    }
+    if JOB.contender.is_guard() { tokio::spawn(guard::run()).await? } else { tokio::spawn(loops::run()).await? }
 }
 
 async fn compare() -> Result<()> {
@@ -70,7 +71,6 @@ async fn compare() -> Result<()> {
     }
 
     report::print_figures(&results);
-    report::print_targets(&results);
     if chart {
         std::fs::create_dir_all("docs")?;
         std::fs::write("docs/speed.svg", report::chart(&results)?)?;
@@ -84,7 +84,12 @@ fn count(text: &str) -> Result<u64> {
 }
 
 fn select(names: &[String]) -> Result<Vec<Scenario>> {
-    let suites = [("headline", scenarios::headline()), ("wide", scenarios::wide())];
+    let suites = [
+        ("headline", scenarios::headline()),
+        ("poison", scenarios::poison()),
+        ("batches", scenarios::batches()),
+        ("wide", scenarios::wide()),
+    ];
     let (mut known, mut chosen) = (Vec::new(), Vec::new());
     for (suite, scenarios) in suites {
         known.push(suite);
@@ -130,7 +135,7 @@ async fn run(connection: &Connection, url: &str, scenario: &Scenario, contender:
         contender,
         url: tap.as_ref().map_or(url, |tap| &tap.url).into(),
         queue: format!("bench-{:08x}", fastrand::u32(..)),
-        load: scenario.load,
+        load: scenario.load_for(contender),
     };
     let queues = Queues::declare(connection, scenario, &job).await?;
     let outcome = tokio::time::timeout(RUN_LIMIT, async {

@@ -9,7 +9,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, PublisherConfirm, Queue};
 
 use crate::scenarios::Scenario;
-use crate::work::{Contender, Job, LONG_DELAY, Order};
+use crate::work::{Contender, Job, LONG_DELAY, Order, Poison};
 
 pub struct Queues<'a> {
     channel: Channel,
@@ -23,6 +23,10 @@ pub fn delay_queue(job: &Job) -> String {
         (true, Some(delay)) => format!("{}.retry.{}ms", job.queue, delay.as_millis()),
         (false, _) => format!("{}-hold-{}s", job.queue, LONG_DELAY.as_secs()),
     }
+}
+
+pub fn dlq(job: &Job) -> String {
+    format!("{}.dlq", job.queue)
 }
 
 pub async fn inspect(channel: &Channel, name: &str) -> Result<Queue> {
@@ -48,6 +52,9 @@ impl<'a> Queues<'a> {
             let quorum = !job.contender.is_shove() || job.contender == Contender::ShoveQuorum;
             queues.create(&delay_queue(job), quorum, arguments).await?;
         }
+        if !job.contender.is_guard() && job.load.poisoned() > 0 {
+            queues.create(&dlq(job), true, FieldTable::default()).await?;
+        }
         Ok(queues)
     }
 
@@ -64,6 +71,9 @@ impl<'a> Queues<'a> {
         let note = "x".repeat(body.saturating_sub(format!(r#"{{"id":{id},"note":""}}"#).len()));
         let mut json = serde_json::to_vec(&Order { id, note })?;
         json.resize(body.max(json.len()), b' ');
+        if self.job.load.poison_of(id) == Some(Poison::Malformed) {
+            json.truncate(json.len() - 2);
+        }
 
         let mut properties = BasicProperties::default().with_delivery_mode(2);
         if let Some(keys) = self.job.load.keys {
@@ -119,6 +129,11 @@ impl<'a> Queues<'a> {
             let copies = inspect(&self.channel, &delay_queue(self.job)).await?.message_count();
             ensure!(u64::from(copies) == due, "{copies} copies for {due} failures");
         }
+        if self.job.load.poisoned() > 0 {
+            let (copies, due) =
+                (inspect(&self.channel, &dlq(self.job)).await?.message_count(), self.job.load.poisoned());
+            ensure!(u64::from(copies) == due, "{copies} dead letters for {due} poison messages");
+        }
         Ok(())
     }
 
@@ -138,9 +153,10 @@ impl<'a> Queues<'a> {
         let name = |suffix: &str| format!("{}{suffix}", self.job.queue);
         let queues = ["", ".dlq", ".dlq.audit", ".suspects", ".parked"].map(name);
         for queue in queues.into_iter().chain([delay_queue(self.job)]) {
-            channel.queue_delete(queue.into(), Default::default()).await?;
+            channel.queue_delete(queue.as_str().into(), Default::default()).await?;
+            channel.exchange_delete(queue.into(), Default::default()).await?;
         }
-        for exchange in [".dlx", ".guard"].map(name) {
+        for exchange in [".dlx", ".dlq.in", ".guard"].map(name) {
             channel.exchange_delete(exchange.into(), Default::default()).await?;
         }
         Ok(())

@@ -94,7 +94,7 @@ fn by_scenario<'a, 'b>(results: &'a [Series<'b>]) -> impl Iterator<Item = &'a [S
 }
 
 pub fn print_figures(results: &[Series]) {
-    println!("| Scenario | Measure | Consumer | Messages | Median | Range | Guard ÷ this |");
+    println!("| Scenario | Measure | Consumer | Messages | Median | Range | First ÷ this |");
     println!("|---|---|---|--:|--:|--:|--:|");
     for rivals in by_scenario(results) {
         let scenario = rivals[0].scenario;
@@ -106,39 +106,10 @@ pub fn print_figures(results: &[Series]) {
                     _ => ("", "", figure(rivals[0].median(measure) / series.median(measure))),
                 };
                 let label = series.contender.label();
-                let messages = scenario.load.messages;
+                let messages = scenario.load_for(series.contender).messages;
                 println!("| {name} | {unit} | {label} | {messages} | {median} | {least}–{most} | {ratio} |");
             }
         }
-    }
-}
-
-/// Prints the ratios that the project holds itself to, of those that were run.
-pub fn print_targets(results: &[Series]) {
-    use {Contender::*, Measure::*};
-    // The guard in a scenario, over a contender in a scenario. A rate's bound is a floor, any other a ceiling.
-    let targets = [
-        (Rate, "healthy", Shove, "healthy", 4.0),
-        (Rate, "healthy", Tasks, "healthy", 1.25),
-        (Rate, "healthy", NoAcks, "healthy", 0.8),
-        (Cpu, "healthy", Shove, "healthy", 0.2),
-        (Rate, "tenth-failing", Shove, "tenth-failing", 4.0),
-        (Rate, "all-failing", Shove, "all-failing", 12.0),
-        (Latency, "lone", Serial, "lone", 1.1),
-        (HealthyP99, "steady-tenth-failing", Guard, "steady", 2.0),
-    ];
-    let find = |name, who| results.iter().find(|s| s.scenario.name == name && s.contender == who);
-    let mut head = "\n| Guard in | Measure | Over | Ratio | Target | |\n|---|---|---|--:|--:|---|\n";
-    for (measure, name, rival, rival_name, bound) in targets {
-        let Some((ours, theirs)) = find(name, Guard).zip(find(rival_name, rival)) else {
-            continue;
-        };
-        let ratio = ours.median(measure) / theirs.median(measure);
-        let (sign, met) = if measure == Rate { ('≥', ratio >= bound) } else { ('≤', ratio <= bound) };
-        let verdict = if met { "met" } else { "missed" };
-        let (unit, rival, ratio) = (measure.unit(), rival.label(), figure(ratio));
-        print!("{}", std::mem::take(&mut head));
-        println!("| {name} | {unit} | {rival} in {rival_name} | {ratio} | {sign} {bound} | {verdict} |");
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::report::Measure::{self, *};
 use crate::work::Contender::{self, *};
-use crate::work::{Handler, Load};
+use crate::work::{Handler, Load, Poison};
 
 const MS: Duration = Duration::from_millis(1);
 
@@ -35,6 +35,23 @@ pub fn headline() -> Vec<Scenario> {
         run("lone", 300, &[Guard, Shove, Serial]).gap(4 * MS).read(&[Latency]),
         run("steady", 2_000, &[Guard, Shove]).gap(MS).read(&[HealthyP99]),
         run("steady-tenth-failing", 2_000, &[Guard, Shove]).gap(MS).fail_every(10).read(&[HealthyP99]),
+    ]
+}
+
+#[rustfmt::skip]
+pub fn poison() -> Vec<Scenario> {
+    vec![
+        run("all-panicking", 20_000, &[Guard, Pipeline]).poison(1, Poison::Panic),
+        run("all-malformed", 20_000, &[Guard, Pipeline]).poison(1, Poison::Malformed),
+    ]
+}
+
+#[rustfmt::skip]
+pub fn batches() -> Vec<Scenario> {
+    let sink = |name, contenders| run(name, 60_000, contenders).handler(Handler::Sink(2 * MS)).batch(500);
+    vec![
+        sink("sink-healthy", &[GuardBatch, ShoveBatch]),
+        sink("sink-poison", &[GuardBatch, Guard]).poison(1000, Poison::Refused),
     ]
 }
 
@@ -76,7 +93,7 @@ fn run(name: &'static str, messages: u64, contenders: &'static [Contender]) -> S
         name,
         contenders,
         measures: &[Rate],
-        load: Load { messages, prefetch: 256, concurrency: 1, ..Load::default() },
+        load: Load { messages, prefetch: 256, batch: 256, concurrency: 1, ..Load::default() },
         body: 256,
         headers: 0,
         quorum: false,
@@ -96,6 +113,8 @@ impl Scenario {
     fn handler(mut self, handler: Handler) -> Self { self.load.handler = handler; self }
     fn fail_every(mut self, n: u64) -> Self { self.load.fail_every = Some(n); self }
     fn retry_after(mut self, delay: Duration) -> Self { self.load.retry_after = Some(delay); self.fail_every(1) }
+    fn poison(mut self, n: u64, poison: Poison) -> Self { self.load.poison = Some((n, poison)); self }
+    fn batch(mut self, size: u16) -> Self { self.load.batch = size; self }
     fn keys(mut self, n: u64) -> Self { self.load.keys = Some(n); self }
     fn park(mut self) -> Self { self.load.park = true; self.keys(1) }
     fn prefetch(mut self, n: u16) -> Self { self.load.prefetch = n; self }
@@ -103,9 +122,17 @@ impl Scenario {
     fn concurrency(mut self, n: u16) -> Self { self.load.concurrency = n.into(); self.prefetch(n) }
 }
 
+impl Scenario {
+    /// One message a call to a sink would take minutes, so that contender gets a sixtieth of them.
+    pub fn load_for(&self, contender: Contender) -> Load {
+        let slow = contender == Guard && matches!(self.load.handler, Handler::Sink(_));
+        Load { messages: self.load.messages.div_ceil(if slow { 60 } else { 1 }), ..self.load }
+    }
+}
+
 impl Contender {
     pub fn is_guard(self) -> bool {
-        matches!(self, Guard | Wrap | Observed)
+        matches!(self, Guard | GuardBatch | Wrap | Observed)
     }
 
     pub fn is_shove(self) -> bool {
@@ -115,6 +142,7 @@ impl Contender {
     pub fn label(self) -> &'static str {
         match self {
             Guard => "guard",
+            GuardBatch => "guard, batches",
             Wrap => "guard, wrap",
             Observed => "guard, metrics and tracing on",
             Shove => "shove",

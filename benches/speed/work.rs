@@ -23,6 +23,7 @@ pub const JOB_VARIABLE: &str = "BENCH_JOB";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Contender {
     Guard,
+    GuardBatch,
     Wrap,
     Observed,
     Shove,
@@ -43,6 +44,16 @@ pub enum Handler {
     Burn(Duration),
     /// Only the first message sleeps.
     Straggle(Duration),
+    /// Each call takes this long, for one message or a whole batch, as a round trip to a database does.
+    Sink(Duration),
+}
+
+/// Why a message is quarantined.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Poison {
+    Refused,
+    Panic,
+    Malformed,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -53,6 +64,10 @@ pub struct Load {
     pub fail_every: Option<u64>,
     /// Failures come back after this delay, and succeed. Otherwise they stay away.
     pub retry_after: Option<Duration>,
+    /// Each message whose number is a multiple of this is quarantined.
+    pub poison: Option<(u64, Poison)>,
+    /// The size of a batch consumer's batches. It sets its own prefetch.
+    pub batch: u16,
     pub prefetch: u16,
     /// The guard's. The concurrent peers have no such setting: they run all that is prefetched.
     pub concurrency: usize,
@@ -71,8 +86,17 @@ impl Load {
         self.fail_every.map_or(0, |n| self.messages.div_ceil(n))
     }
 
-    fn calls(&self) -> u64 {
-        self.messages + self.retry_after.map_or(0, |_| self.failures()) + u64::from(self.park)
+    pub fn poison_of(&self, id: u64) -> Option<Poison> {
+        self.poison.filter(|(n, _)| id.is_multiple_of(*n)).map(|(_, poison)| poison)
+    }
+
+    pub fn poisoned(&self) -> u64 {
+        self.poison.map_or(0, |(n, _)| self.messages.div_ceil(n))
+    }
+
+    /// How often a handler gets through a message that is not poison.
+    pub fn calls(&self) -> u64 {
+        self.messages - self.poisoned() + self.retry_after.map_or(0, |_| self.failures()) + u64::from(self.park)
     }
 }
 
@@ -112,23 +136,42 @@ static STARTED: OnceLock<(Instant, ProcessTime)> = OnceLock::new();
 static STOPPED: OnceLock<(Duration, Duration)> = OnceLock::new();
 static CALLS: AtomicU64 = AtomicU64::new(0);
 
+pub fn start_clock() {
+    STARTED.get_or_init(|| (Instant::now(), ProcessTime::now()));
+}
+
 /// The handler. Returns whether it succeeded.
 pub async fn handle(order: Order, attempt: u32) -> bool {
+    let orders = [order];
+    handle_batch(&orders).await && (attempt > 1 || !JOB.load.fails(orders[0].id))
+}
+
+/// The handler of a batch, which fails as a whole.
+pub async fn handle_batch(orders: &[Order]) -> bool {
     let load = &JOB.load;
-    STARTED.get_or_init(|| (Instant::now(), ProcessTime::now()));
+    start_clock();
     match load.handler {
         Handler::Sleep(time) => tokio::time::sleep(time).await,
-        Handler::Straggle(time) if order.id == 0 => tokio::time::sleep(time).await,
+        Handler::Straggle(time) if orders[0].id == 0 => tokio::time::sleep(time).await,
+        // tokio's timer would add up to a millisecond.
+        Handler::Sink(time) => {
+            tokio::task::spawn_blocking(move || std::thread::sleep(time)).await.expect("it only sleeps")
+        }
         Handler::Burn(time) => {
             let start = cpu_time::ThreadTime::now();
             while start.elapsed() < time {}
         }
         _ => {}
     }
-    if CALLS.fetch_add(1, Relaxed) + 1 == load.calls() {
+    if let Some(poison) = std::hint::black_box(orders).iter().find_map(|order| load.poison_of(order.id)) {
+        assert!(poison != Poison::Panic, "the order is poison");
+        return false;
+    }
+    let count = orders.len() as u64;
+    if CALLS.fetch_add(count, Relaxed) + count == load.calls() {
         DONE.cancel();
     }
-    attempt > 1 || !load.fails(std::hint::black_box(order).id)
+    true
 }
 
 /// Stops the clock, if it still runs, and returns the wall time and the CPU time.

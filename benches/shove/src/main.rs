@@ -40,9 +40,8 @@ impl BatchMessageHandler<Orders> for Handler {
     type Context = ();
 
     async fn handle_batch(&self, batch: Vec<(Order, MessageMetadata)>, _: &()) -> Outcome {
-        for (order, _) in batch {
-            assert!(work::handle(order, 1).await, "a batch takes no failures");
-        }
+        let orders: Vec<_> = batch.into_iter().map(|(order, _)| order).collect();
+        assert!(work::handle_batch(&orders).await, "a batch takes no failures");
         Outcome::Ack
     }
 }
@@ -54,7 +53,7 @@ async fn main() -> Result<()> {
     let mut consumers = JoinSet::new();
     if JOB.contender == Contender::ShoveBatch {
         let options = BatchConsumerOptions::new()
-            .with_max_batch_size(JOB.load.prefetch.into())
+            .with_max_batch_size(JOB.load.batch.into())
             .with_max_batch_age(Duration::from_millis(10))
             .without_handler_timeout()
             .with_shutdown(DONE.clone());
