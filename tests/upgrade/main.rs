@@ -12,7 +12,7 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, ExchangeKind};
 use lapin_poison_guard::dlq::{Dlq, Filter, Replay};
-use lapin_poison_guard::{Message, OnPoison, PoisonGuard, RetryPolicy};
+use lapin_poison_guard::{Message, OnPoison, PoisonGuard, Quarantine, RetryPolicy};
 use serde_json::Value;
 use support::{Mode, Rig, Tenant, header, table, text, wait_until};
 
@@ -92,6 +92,7 @@ async fn upgrade(file: &str, mode: Mode, ordered: bool, [before, after]: [usize;
     // 0.1.0 can still declare its queues, so it can run beside this release, and be rolled back to.
     let topology: Vec<_> = file.lines().filter(|line| !line.starts_with(r#"{"message""#)).collect();
     restore(&rig, &topology.join("\n")).await;
+    Quarantine::new().bind(&rig.connection, "orders").await.unwrap();
     drop(rig);
     tenant.remove().await;
     handled.lock().unwrap().clone()
