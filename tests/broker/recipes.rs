@@ -1,10 +1,10 @@
-//! The recipes of examples/recipes that publish, or that shape a whole run.
+//! The recipes of docs/recipes that publish, or that shape a whole run.
 
-#[path = "../../examples/recipes/src/publish.rs"]
+#[path = "../../docs/recipes/publish.rs"]
 mod publish;
-#[path = "../../examples/recipes/src/rate_limit.rs"]
+#[path = "../../docs/recipes/rate_limit.rs"]
 mod rate_limit;
-#[path = "../../examples/recipes/src/rpc.rs"]
+#[path = "../../docs/recipes/rpc.rs"]
 mod rpc;
 
 use std::sync::{Arc, Mutex};
