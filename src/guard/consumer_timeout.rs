@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::job::{Job, Source};
+
 const DEFAULT: Duration = Duration::from_secs(1800);
 /// A delivery that is younger than this was not timed out.
 const SHORTEST: Duration = Duration::from_secs(1);
@@ -34,6 +36,13 @@ impl ConsumerTimeout {
     pub fn max_wait(self, handler_timeout: Duration) -> Duration {
         let limit = self.limit(true).unwrap_or(DEFAULT);
         (limit.saturating_sub(handler_timeout) / 2).max(limit / 4)
+    }
+
+    /// The limit for a run of these messages. Parked ones have none, since their reader is replaced in time.
+    pub fn limit_for(self, jobs: &[Job]) -> Option<Duration> {
+        let mut held = jobs.iter().filter(|job| !matches!(job.source, Source::Parked(_))).peekable();
+        held.peek()?;
+        self.limit(held.any(|job| job.strikes.count > 0 || job.message.attempt() > 1))
     }
 
     /// The limit that a handler is stopped ahead of. A guess may be wrong, so it applies only to a message that has

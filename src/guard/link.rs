@@ -10,6 +10,7 @@ use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{sleep, timeout};
 
+use super::consumer_timeout::ConsumerTimeout;
 use super::monitor::{self, Question, Survey};
 use super::order::{self, Scan, Search};
 use super::settings::Context;
@@ -219,8 +220,19 @@ impl Link {
         }
     }
 
+    /// Learns from `error` what it shows of the broker's consumer time-out. `oldest` is the age of the oldest delivery.
+    pub async fn examine(&self, error: &Error, oldest: Duration, consumer_timeout: &mut ConsumerTimeout) {
+        if let Error::Disconnected(source) = error
+            && let Some(limit) = ConsumerTimeout::named_in(source)
+        {
+            *consumer_timeout = ConsumerTimeout::Known(limit);
+        } else if timeout(CLOSING, self.was_timed_out(error)).await == Ok(true) {
+            consumer_timeout.guess(oldest);
+        }
+    }
+
     /// Whether the broker took deliveries back, for no reason that it gave, from a queue that is in order.
-    pub async fn was_timed_out(&self, error: &Error) -> bool {
+    async fn was_timed_out(&self, error: &Error) -> bool {
         let taken_back = match (error, &self.suspects) {
             (Error::Cancelled { .. }, _) => true,
             (Error::Disconnected(source), _) if source.to_string().contains("timed out. Timeout value used") => true,

@@ -19,6 +19,7 @@ mod outbox;
 mod pool;
 mod republish;
 mod run;
+mod scheduler;
 mod settings;
 mod shutdown;
 mod split;

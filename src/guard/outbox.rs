@@ -24,6 +24,8 @@ const SLOW_CONFIRM: Duration = Duration::from_secs(5);
 const LOST_CONFIRM: Duration = Duration::from_secs(60);
 /// How often an ending session sends a refused copy, with no pause, before it gives up.
 const LAST_TRIES: usize = 3;
+/// The most memory for copies that are too large for the broker, beyond the prefetch.
+const TOO_LARGE_BYTES: usize = 256 << 20;
 
 pub(super) struct PendingCopy<T> {
     pub destination: Destination,
@@ -118,9 +120,11 @@ impl<T: Send + Sync + 'static> Outbox<T> {
         self.stalls.len()
     }
 
-    /// The held copies that are over the broker's size limit, and their bytes.
-    pub fn too_large(&self) -> (usize, usize) {
-        self.stalls.values().fold((0, 0), |sum, stall| (sum.0 + stall.0, sum.1 + stall.1))
+    /// Whether copies that are over the broker's size limit leave under half a `prefetch` to so many `consumers`,
+    /// and there is memory for more.
+    pub fn is_crowded(&self, prefetch: u16, consumers: usize) -> bool {
+        let (count, bytes) = self.stalls.values().fold((0, 0), |sum, stall| (sum.0 + stall.0, sum.1 + stall.1));
+        prefetch > 0 && count * 2 >= usize::from(prefetch) * (2 * consumers - 1) && bytes < TOO_LARGE_BYTES
     }
 
     /// Why one of its tasks has ended, which none should.

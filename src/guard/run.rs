@@ -1,6 +1,7 @@
 //! A guard from its start to its end, across the sessions that pauses and lost connections divide it into.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, select_all};
 use tokio::sync::watch;
@@ -9,14 +10,16 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::consumer_timeout::ConsumerTimeout;
-use super::isolation::History;
+use super::job::Job;
 use super::link::task_failed;
+use super::republish::{self, Republish};
+use super::scheduler::Memory;
 use super::settings::Context;
 use super::worker::Worker;
+use crate::broker::Envelope;
 use crate::observe::Observer;
-use crate::policy::Breaker;
 use crate::topology::{DeadLetters, Destination};
-use crate::{Error, State, Summary};
+use crate::{Error, Failure, Message, Outcome, State, Summary};
 
 /// What outlasts a session.
 pub(super) struct Run {
@@ -24,10 +27,9 @@ pub(super) struct Run {
     pub worker: Arc<dyn Worker>,
     pub observer: Observer,
     pub stop: CancellationToken,
-    pub paused: watch::Receiver<bool>,
-    pub breaker: Breaker,
+    paused: watch::Receiver<bool>,
     pub consumer_timeout: ConsumerTimeout,
-    pub history: History,
+    pub memory: Memory,
     /// The `user_id` of the guard's copies. It is asked for when the first message with a sender arrives.
     pub signer: Option<Option<String>>,
 }
@@ -35,7 +37,7 @@ pub(super) struct Run {
 impl Run {
     pub fn new(context: Context, worker: Arc<dyn Worker>, observer: Observer, paused: watch::Receiver<bool>) -> Self {
         Self {
-            breaker: Breaker::new(context.settings.breaker),
+            memory: Memory::new(&context.settings),
             consumer_timeout: context
                 .settings
                 .consumer_timeout
@@ -45,7 +47,6 @@ impl Run {
             observer,
             stop: CancellationToken::new(),
             paused,
-            history: History::default(),
             signer: None,
         }
     }
@@ -77,6 +78,17 @@ impl Run {
         result.map(|()| summary)
     }
 
+    /// Completes once the guard is told to pause.
+    pub fn pausing(&self) -> impl Future<Output = ()> + use<> {
+        let mut paused = self.paused.clone();
+        async move {
+            if paused.wait_for(|paused| *paused).await.is_err() {
+                // Nobody has a `Control`.
+                std::future::pending().await
+            }
+        }
+    }
+
     /// Waits for as long as the guard is paused. Returns whether it is to go on.
     pub async fn resumed(&mut self) -> bool {
         if *self.paused.borrow() && !self.stop.is_cancelled() {
@@ -92,6 +104,15 @@ impl Run {
         !self.stop.is_cancelled()
     }
 
+    /// How long a delivery may wait to start.
+    pub fn max_wait(&self) -> Duration {
+        self.consumer_timeout.max_wait(self.context.settings.timeout)
+    }
+
+    pub fn signer(&self) -> Option<&str> {
+        self.signer.as_ref()?.as_deref()
+    }
+
     pub fn announce(&self) {
         let topology = &self.context.topology;
         match topology.dead_letters {
@@ -103,7 +124,26 @@ impl Run {
         }
     }
 
-    pub fn report_dlx_loop(&self) {
+    /// Reports a failure whose outcome is safe on the broker.
+    pub fn report(&mut self, message: &Message, failure: Failure, outcome: Outcome) {
+        self.context.process.settled(message, Some((&failure, &outcome)));
+        self.observer.failed(message, failure, outcome);
+    }
+
+    /// Counts and reports a copy of `job` that the broker has confirmed.
+    pub fn report_copy(&mut self, job: &Job, why: Republish, copy: &Envelope) {
+        let summary = self.observer.summary();
+        match why {
+            Republish::HandBack | Republish::Pending(_) => summary.handed_back += 1,
+            Republish::Strike | Republish::Suspect { .. } => summary.isolated += u64::from(!job.is_suspect()),
+            Republish::Snooze { .. } => self.observer.snoozed(),
+            Republish::Forward(Destination::LastResort) => self.report_dlx_loop(),
+            _ => republish::report(why, copy)
+                .map_or((), |(failure, outcome)| self.report(&job.message, failure, outcome)),
+        }
+    }
+
+    fn report_dlx_loop(&self) {
         let topology = &self.context.topology;
         let [to, instead] = [Destination::DeadLetters, Destination::LastResort].map(|to| topology.describe(to));
         tracing::error!(

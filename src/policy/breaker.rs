@@ -7,27 +7,21 @@ use tokio::time::Instant;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Opens after a run of different messages fail with no success between, and closes on the first success.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Breaker {
     /// With none it never opens.
     threshold: Option<u32>,
     run: u32,
-    just_opened: bool,
     next_probe: Option<Instant>,
 }
 
 impl Breaker {
     pub fn new(threshold: Option<u32>) -> Self {
-        Self { threshold, run: 0, just_opened: false, next_probe: None }
+        Self { threshold, run: 0, next_probe: None }
     }
 
     pub fn is_open(&self) -> bool {
         self.threshold.is_some_and(|threshold| self.run >= threshold)
-    }
-
-    /// True once for each time that it opens.
-    pub fn just_opened(&mut self) -> bool {
-        std::mem::take(&mut self.just_opened)
     }
 
     pub fn succeeded(&mut self) {
@@ -36,9 +30,7 @@ impl Breaker {
 
     /// Only a message's first failure counts, so a few that always fail cannot add up to a run.
     pub fn failed(&mut self, retries: u32) {
-        let was_open = self.is_open();
         self.run = self.run.saturating_add(u32::from(retries == 0));
-        self.just_opened |= self.is_open() && !was_open;
     }
 
     /// Whether a message may start.

@@ -187,3 +187,12 @@ async fn a_redaction_comes_before_headers_logs_and_events_and_withholds_all_if_i
         assert!(!text.contains("card 4111") && (text.contains("card ####") || text.contains("withheld")), "{text}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn isolation_says_once_that_it_starts_and_once_that_it_has_ended() {
+    let broker = with_messages(&["good", "good"]);
+    (0..2).for_each(|_| broker.look("orders", lapin_poison_guard::testing::Requeue::Close));
+    let log = logs_of(broker.run_until_idle(guard(), "orders")).await;
+    let [start, end] = lines_with(&log, "isolati")[..] else { panic!("{log}") };
+    assert!(start.contains("WARN") && start.contains("isolating") && end.contains("isolation has ended"), "{log}");
+}

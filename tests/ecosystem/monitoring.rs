@@ -135,6 +135,26 @@ async fn labels_stay_bounded_when_each_message_has_its_own_route_and_error_name(
 }
 
 #[tokio::test(start_paused = true)]
+async fn waiting_suspects_and_a_lost_queue_show() {
+    let (recorder, broker) = (Recorder::new(), FakeBroker::new());
+    (0..3).for_each(|_| broker.publish("orders", ""));
+    (0..2).for_each(|_| broker.look("orders", lapin_poison_guard::testing::Requeue::Close));
+    let sleep = |seconds| tokio::time::sleep(std::time::Duration::from_secs(seconds));
+    let slow = PoisonGuard::new(async move |_: Message| {
+        sleep(60).await;
+        anyhow::Ok(())
+    });
+    let operator = async {
+        for (seconds, levels) in [(30, [[2.0], [0.0]]), (200, [[0.0], [1.0]])] {
+            sleep(seconds).await;
+            assert_eq!(["suspects", "queues_lost_total"].map(|name| recorder.scrape().values(name, &[])), levels);
+            broker.delete("orders.retry.10m");
+        }
+    };
+    tokio::join!(slow.shutdown_on(sleep(240)).consume(&broker, "orders"), operator).0.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_key_that_waits_for_an_operator_is_told_from_one_that_waits_for_a_retry() {
     let (recorder, broker) = (Recorder::new(), FakeBroker::new());
     let guard = PoisonGuard::new(obey)

@@ -47,7 +47,7 @@ async fn twenty_kills_from_outside_and_looks_at_the_suspects_blame_no_message() 
         scene.start();
         scene.finish().await;
         assert!(scene.quarantined.is_empty(), "{case:?}: {:?}", scene.quarantined.keys());
-        assert!(scene.logged("isolating") > 0 && scene.logged("isolation has ended") > 0, "{case:?}");
+        assert!(scene.logged("isolating") > 0, "{case:?}");
         scene.assert_keys_kept_order();
     })
     .await;

@@ -262,8 +262,11 @@ impl Scene {
 
     async fn waiting(&self) -> u32 {
         let mut waiting = 0;
-        for name in self.plan.queues.iter().flat_map(|queue| [queue.clone(), format!("{queue}.suspects")]) {
-            waiting += self.rig.inspect(&name).await.map_or(0, |(ready, _)| ready);
+        for queue in &self.plan.queues {
+            waiting += self.rig.inspect(queue).await.map_or(0, |(ready, _)| ready);
+            // A channel that holds a suspect counts as a consumer.
+            waiting +=
+                self.rig.inspect(&format!("{queue}.suspects")).await.map_or(0, |(ready, holders)| ready + holders);
         }
         waiting
     }

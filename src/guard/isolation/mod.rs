@@ -44,18 +44,14 @@ pub(super) struct History {
     interrupted: Option<(Uuid, u32)>,
 }
 
+/// The scheduler passes each on, and describes it.
 #[derive(Debug)]
 pub(super) enum Action {
     Fetch,
-    /// Wait until no handler of the process runs, and let none start.
     Lock,
     Unlock,
     Run(Vec<Job>),
-    /// Copy it to the end of the suspects' queue, marked with `last_chance`.
-    Requeue {
-        job: Job,
-        last_chance: Option<Uuid>,
-    },
+    Requeue { job: Job, last_chance: Option<Uuid> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -202,7 +202,7 @@ impl<P> Order<P> {
 
     /// The broker has closed the reader's channel, as at a consumer time-out, so its receipts are worthless.
     pub fn reader_closed(&mut self) {
-        if let Some(_) = self.parked.open_since() {
+        if self.parked.open_since().is_some() {
             self.parked.close()
         }
     }
