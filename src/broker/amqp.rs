@@ -152,9 +152,13 @@ impl Channel for AmqpChannel {
         self.channel.exchange_declare(short(name)?, ExchangeKind::Direct, options, FieldTable::default()).await
     }
 
-    async fn declare_internal_exchange(&self, name: &str) -> Result<()> {
+    async fn declare_internal_exchange(&self, name: &str, alternate: Option<&str>) -> Result<()> {
+        let mut arguments = FieldTable::default();
+        if let Some(alternate) = alternate {
+            arguments.insert("alternate-exchange".into(), lapin::types::AMQPValue::LongString(alternate.into()));
+        }
         let options = ExchangeDeclareOptions { durable: true, internal: true, ..Default::default() };
-        self.channel.exchange_declare(short(name)?, ExchangeKind::Fanout, options, FieldTable::default()).await
+        self.channel.exchange_declare(short(name)?, ExchangeKind::Fanout, options, arguments).await
     }
 
     async fn may_publish(&self, exchange: &str, readable: &str) -> Result<()> {

@@ -130,8 +130,8 @@ pub(crate) trait Channel: Send + Sync {
 
     async fn find_exchange(&self, name: &str) -> Result<()>;
 
-    /// Declares a fanout exchange that takes no publish.
-    async fn declare_internal_exchange(&self, name: &str) -> Result<()>;
+    /// Declares a fanout exchange that takes no publish. The broker names its `alternate` to whoever declares it without.
+    async fn declare_internal_exchange(&self, name: &str, alternate: Option<&str>) -> Result<()>;
 
     /// Fails unless the user may write to `exchange`, and may read the name `readable`. It publishes nothing.
     async fn may_publish(&self, exchange: &str, readable: &str) -> Result<()>;

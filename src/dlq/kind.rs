@@ -65,9 +65,18 @@ impl Dlq {
             return Err(Error::WorkQueue(queue.into()));
         }
         if self.has_exchange(&topology::marker(queue)).await.unwrap_or(false) {
-            return Err(Error::NotDeadLetters { queue: queue.into(), dlq: names::dlq("<name_prefix>") });
+            let prefix = self.marked_prefix(queue).await.unwrap_or("<name_prefix>".into());
+            return Err(Error::NotDeadLetters { queue: queue.into(), dlq: names::dlq(&prefix) });
         }
         Ok(())
+    }
+
+    /// AMQP shows an exchange's argument only in the refusal of another, and only to a user who may declare it.
+    async fn marked_prefix(&self, queue: &str) -> Option<String> {
+        let channel = self.connection.channel().await.ok()?;
+        let refusal = channel.declare_internal_exchange(&topology::marker(queue), None).await.err()?.to_string();
+        let (exchange, _) = refusal.split_once("but current is the value '")?.1.split_once("' of type")?;
+        Some(exchange.strip_suffix(&names::exchange(""))?.into())
     }
 
     /// Fails for a guard's delay queues, its suspects and its parked messages.

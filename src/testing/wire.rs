@@ -123,7 +123,7 @@ impl Channel for FakeChannel {
         self.call(|state| state.exchanges.get(name).map(drop).ok_or_else(|| missing("exchange", name)))
     }
 
-    async fn declare_internal_exchange(&self, name: &str) -> Result<()> {
+    async fn declare_internal_exchange(&self, name: &str, _alternate: Option<&str>) -> Result<()> {
         self.call(|state| {
             let new = !state.exchanges.contains_key(name);
             state.declare(&Object::Exchange { name: name.into(), kind: ExchangeKind::Fanout })?;

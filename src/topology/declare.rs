@@ -80,7 +80,7 @@ impl Topology {
         }
         declarer.provide(rest).await?;
         if first && self.prefix != self.queue && !self.provisioned {
-            declarer.mark(&marker(&self.queue)).await?;
+            declarer.mark(&marker(&self.queue), Some(&self.guard_exchange())).await?;
         }
         declarer.finish().await
     }
@@ -190,7 +190,7 @@ impl<'a> Declarer<'a> {
                 _ => return Err(self.topology.explain(queue, source)),
             }
         }
-        if marked { Ok(()) } else { self.mark(name).await }
+        if marked { Ok(()) } else { self.mark(name, None).await }
     }
 
     async fn declare(&mut self, object: &Object) -> Result<(), Error> {
@@ -198,9 +198,9 @@ impl<'a> Declarer<'a> {
     }
 
     /// The guard works without the mark, so it does without one whose name is taken, too long or not permitted.
-    async fn mark(&mut self, name: &str) -> Result<(), Error> {
+    async fn mark(&mut self, name: &str, alternate: Option<&str>) -> Result<(), Error> {
         if is_sendable_short_string(name) {
-            let _refused = self.channel().await?.declare_internal_exchange(name).await;
+            let _refused = self.channel().await?.declare_internal_exchange(name, alternate).await;
         }
         Ok(())
     }

@@ -234,6 +234,7 @@ pub(crate) fn format_1(queue: &Object) -> Option<Object> {
 }
 
 /// The exchange that shows a queue to be a work queue, when `name_prefix` has moved all the other names away.
+/// Its alternate exchange is the guard's, which tells the prefix.
 pub(crate) fn marker(queue: &str) -> String {
     format!("{queue}.guarded")
 }

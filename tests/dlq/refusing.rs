@@ -67,7 +67,9 @@ async fn the_work_queue_of_a_guard_with_a_prefix_is_refused(world: World) {
     world.with_failures(1).await;
     world.publish(&world.queue, json!({}), "healthy").await;
     for error in refusals(&world, &world.queue).await {
-        assert!(error.contains("<name_prefix>.dlq"), "{error}");
+        // The fake's exchanges have no arguments to read the prefix from.
+        let prefix = if world.url.is_empty() { "<name_prefix>" } else { &world.other };
+        assert!(error.contains(&format!("{prefix}.dlq")), "{error}");
     }
     assert_eq!(world.depth(&world.queue).await, 1);
 }

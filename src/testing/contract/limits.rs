@@ -149,7 +149,7 @@ contract! {
         let (name, internal) = (world.bound_queue("bound").await, world.name("internal"));
         let channel = world.channel().await;
         channel.declare(&Object::Binding { queue: name.clone(), exchange: name.clone(), key: "".into() }).await.unwrap();
-        channel.declare_internal_exchange(&internal).await.unwrap();
+        channel.declare_internal_exchange(&internal, None).await.unwrap();
         channel.try_publish(&name, Some(&channel.login())).await.unwrap();
         assert_eq!(reply_code(&world.channel().await.try_publish(&internal, None).await.unwrap_err()), Some(403));
         let refusal = world.channel().await.try_publish(&name, Some("another")).await.unwrap_err();
