@@ -26,9 +26,12 @@
 //! # Ok(()) }
 //! ```
 //!
-//! [`PoisonGuard`] runs a [`Handler`]. A [`Classifier`] judges each error, a [`RetryPolicy`] counts attempts and
-//! delays retries, and a [`Quarantine`] takes what is left. [`testing`] has a fake broker for your unit tests, and
-//! [`dlq`] inspects and replays what was quarantined. The package's `docs` folder has the manual.
+//! **The [`manual`] goes task by task.** Start with [adopting the guard](manual::adopting).
+//!
+//! [`PoisonGuard`] runs a [`Handler`], of single messages or of a [`batch()`]. A [`Classifier`] judges each error, a
+//! [`RetryPolicy`] counts attempts and delays retries, and a [`Quarantine`] takes what is left. A [`Control`] tells
+//! the guard's status and pauses it. [`testing`] has a fake broker for your unit tests, and [`dlq`] inspects and
+//! replays what was quarantined.
 //!
 //! # Features
 //! None is on by default.
@@ -47,14 +50,14 @@ mod body;
 mod broker;
 mod copy;
 pub mod dlq;
-#[cfg(doctest)]
-mod doctests;
 mod endpoint;
 mod error;
 mod failure;
 mod guard;
 mod handler;
 mod header;
+#[cfg(doc)]
+pub mod manual;
 mod message;
 mod note;
 mod observe;

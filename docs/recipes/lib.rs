@@ -1,5 +1,5 @@
 //! Recipes to copy, each with its test, here or in tests/broker/recipes.rs.
-//! docs/classifying.md and docs/monitoring.md introduce them.
+//! docs/recipes.md and docs/monitoring.md introduce them.
 
 pub mod database;
 pub mod http;

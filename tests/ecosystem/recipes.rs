@@ -1,4 +1,4 @@
-//! The recipes of docs/classifying.md that need only light crates. The others are in docs/recipes.
+//! The recipes of the manual that need only light crates. The others are in docs/recipes.
 
 use std::time::Duration;
 
