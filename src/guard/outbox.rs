@@ -273,6 +273,10 @@ impl<T: Send + Sync + 'static> Publisher<T> {
             self.report(Report::Confirmed(confirmed));
             oldest = flight.since();
         }
+        if matches!(refusal, Some(Refusal::Nacked)) {
+            // RabbitMQ 3.13 goes on refusing this channel if the queue's length limit is removed.
+            self.channel = None;
+        }
         refusal.inspect(|refusal| self.learn_from(refusal))
     }
 

@@ -124,9 +124,8 @@ contract! {
             for _ in 0..room {
                 world.fill(&queue, "a").await;
             }
-            // A quorum queue tells a channel that it is full only once that has sent it a message.
             let refused = async || matches!(channel.publish(&[envelope("", &queue, b'b')]).await[0], Err(Refusal::Nacked));
-            assert!(refused().await || (kind == "quorum" && refused().await), "{kind}");
+            assert!(refused().await, "{kind}");
             assert!(channel.is_open());
         }
     }
