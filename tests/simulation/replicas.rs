@@ -279,7 +279,7 @@ fn judge(world: &World, entries: &[Entry], quarantined: &[Message]) -> Result<us
                 Kind::Killer | Kind::KeyKiller => cause == "crash",
                 Kind::Invalid => cause == "non-retryable",
                 // A replica that gets a last chance back cannot know that the time-out took it from another.
-                Kind::Hanging if world.plan.consumer_timeout => {
+                Kind::Hanging if world.plan.consumer_timeout && cause == "crash" => {
                     reason.is_some_and(|it| it.contains("consumer time-out"))
                 }
                 Kind::Failing | Kind::Hanging => cause == "exhausted",
