@@ -57,6 +57,7 @@ async fn consume(guard: PoisonGuard<anyhow::Error>, life: &Life, queue: &str) {
 
 fn backlog(kind: QueueType, bodies: impl IntoIterator<Item = String>) -> FakeBroker {
     let broker = FakeBroker::new();
+    broker.seed(0);
     broker.declare("orders", kind);
     bodies.into_iter().for_each(|body| broker.publish("orders", body));
     broker
@@ -128,7 +129,9 @@ async fn a_killer_ends_even_if_no_process_lives_for_long() {
         tokio::join!(consume(life.guard(), life, "orders"), outside);
     };
     supervise(&broker, live).await;
-    assert_eq!((quarantined(&broker, "orders.dlq").len(), began.elapsed().as_secs() / 600), (1, 2));
+    // It waits for ten minutes, and the last life takes ten more.
+    assert!((1195..1230).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+    assert_eq!(quarantined(&broker, "orders.dlq"), ["5 kill"]);
 }
 
 #[tokio::test(start_paused = true)]
