@@ -141,4 +141,20 @@ mod tests {
         assert_eq!(frames(&mut acks, now, copying), (vec![], Some(LINGER_AT_GAP)));
         assert_eq!(frames(&mut acks, now + LINGER_AT_GAP, copying), ((2..=9).collect(), None));
     }
+
+    #[test]
+    fn a_run_ahead_of_an_unconfirmed_copy_is_acked_at_once_and_so_are_a_few_behind_it() {
+        let (now, copying) = (Instant::now(), Outlook { copies_in_flight: true, ..Outlook::default() });
+        let mut full = settled(40, (1..=3).chain(5..=12));
+        assert_eq!((frames(&mut full, now, copying).0, full.prefetch_is_full()), (vec![3], false));
+        assert_eq!(frames(&mut settled(20, 2..=3), now, copying), (vec![2, 3], None));
+    }
+
+    #[test]
+    fn a_full_prefetch_hurries_no_ack_while_all_workers_are_busy_and_no_prefetch_is_never_full() {
+        let now = Instant::now();
+        assert_eq!(frames(&mut settled(40, [1]), now, BUSY), (vec![], Some(LINGER)));
+        assert_eq!(frames(&mut settled(1, []), now, BUSY), (vec![], None));
+        assert!(!Acks::new(0).prefetch_is_full());
+    }
 }

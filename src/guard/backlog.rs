@@ -93,6 +93,10 @@ mod tests {
         let mut backlog = backlog(start);
         let recalled = backlog.next_batch(start, Demand::default()).unwrap();
         backlog.put_back(recalled);
-        assert_eq!((bodies(&backlog.take_overdue(start + SECOND)), bodies(&backlog.jobs)), ("ab".into(), "cde".into()));
+        backlog.push(Job { source: Source::Parked(1), ..job("f", &[], start) });
+        assert_eq!(
+            (bodies(&backlog.take_overdue(start + SECOND)), bodies(&backlog.jobs)),
+            ("ab".into(), "cdef".into())
+        );
     }
 }

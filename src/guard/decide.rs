@@ -223,4 +223,12 @@ mod tests {
             assert!(decided(|decide| decide.after(&job, Verdict::OutOfTime, || 0.0)).contains(action));
         }
     }
+
+    #[test]
+    fn a_note_is_acked_and_a_body_over_the_limit_is_quarantined_unrun() {
+        let note = job("", &[(header::ORDER_RELEASE, "")], Instant::now());
+        assert_eq!(decided(|decide| decide.before(&note)), "AckNote");
+        let large = job(&" ".repeat((16 << 20) + 1), &[], Instant::now());
+        assert!(decided(|decide| decide.before(&large)).contains("cause: TooLarge"));
+    }
 }

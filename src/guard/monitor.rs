@@ -148,7 +148,13 @@ mod tests {
         let now = Instant::now();
         let mut monitor = Monitor::new(now);
         assert_eq!((monitor.start(now, 0), monitor.start(now, 0)), (Some(false), None));
-        for (time, retried, with_delays) in [(now, 1, true), (now, 1, false), (now + DELAYS_INTERVAL, 1, true)] {
+        for (time, retried, with_delays) in [
+            (now, 1, true),
+            (now, 1, false),
+            (now + DELAYS_INTERVAL / 2, 1, false),
+            (now + DELAYS_INTERVAL, 1, true),
+            (now + DELAYS_INTERVAL, 1, false),
+        ] {
             monitor.finish(None);
             assert_eq!(monitor.start(time, retried), Some(with_delays));
         }

@@ -245,4 +245,37 @@ mod tests {
         scheduler.stop();
         assert_eq!((actions(&mut scheduler, now), bodies(&scheduler.take_unrun())), (vec![], "a".into()));
     }
+
+    #[test]
+    fn only_a_failure_that_may_be_an_outage_counts_towards_the_breaker_and_a_probe_needs_an_idle_worker() {
+        let now = Instant::now();
+        let (mut scheduler, mut snooze) = (scheduler(Some(1), &["a"], now), Failure::of_timeout(SECOND));
+        snooze.snooze = Some(SECOND);
+        for (failure, open) in [(Failure::of_panic(&()), false), (snooze, false), (Failure::of_timeout(SECOND), true)] {
+            scheduler.ran(&mut job("x", &[], now), &Verdict::Failed(failure.into()), now);
+            assert_eq!(scheduler.breaker_is_open(), open);
+        }
+        assert!(scheduler.poll(now, 1, Demand::default()).is_none());
+    }
+
+    #[test]
+    fn nothing_starts_until_the_broker_has_the_ack_of_a_last_chance() {
+        let now = Instant::now();
+        let (mut scheduler, mut job) = (scheduler(None, &[], now), job("x", &[], now));
+        job.strikes.state = State::LastChance;
+        scheduler.ran(&mut job, &Verdict::CutShort, now);
+        assert!(job.moving && !scheduler.is_idle());
+    }
+
+    #[test]
+    fn the_backlog_waits_while_suspects_are_fetched() {
+        let now = Instant::now();
+        let mut scheduler = scheduler(None, &[], now);
+        scheduler.isolation().expect();
+        assert!(!scheduler.is_idle());
+        scheduler.admit(job("a", &[], now), now, &ThisProcess);
+        assert_eq!(actions(&mut scheduler, now + SECOND), ["Fetch"]);
+        scheduler.isolation().fetched(None);
+        assert_eq!(actions(&mut scheduler, now + SECOND), ["a"]);
+    }
 }

@@ -219,3 +219,80 @@ fn a_last_chance_that_the_guard_outlived_is_given_again_three_times() {
         }
     }
 }
+
+#[test]
+fn a_guard_remembers_that_it_has_lost_a_connection() {
+    let history = Rig::with(1, &[]).isolation.into_history(true);
+    assert!(Rig::new(1, 1, history, &[]).isolation.into_history(false).lost_connection);
+}
+
+#[test]
+fn a_suspect_that_is_stored_during_a_fetch_that_finds_none_is_still_fetched() {
+    let mut rig = Rig::with(1, &[]);
+    let conditions = Conditions { running: 0, may_start: true, moved: true };
+    assert!(rig.isolation.poll(rig.now, Conditions { may_start: false, ..conditions }).is_none());
+    assert!(matches!(rig.isolation.poll(rig.now, conditions), Some(Action::Fetch)) && rig.isolation.is_settling());
+    rig.isolation.expect();
+    assert!(rig.isolation.poll(rig.now, conditions).is_none());
+    rig.isolation.fetched(None);
+    rig.queue.push_back(suspect('a', 2, State::Stored));
+    assert_eq!(rig.settle(), "a");
+}
+
+#[test]
+fn a_last_chance_waits_for_the_suspects_behind_it_and_for_the_guards_own_handlers() {
+    let mut rig = Rig::with(8, &[("x", 4), ("a", 2)]);
+    rig.now += STABLE;
+    assert_eq!((rig.settle(), rig.locked), ("a".into(), false));
+    rig.isolation.expect();
+    assert_eq!((rig.finish_one(), rig.locked), ("x".into(), true));
+}
+
+#[test]
+fn only_the_copy_that_this_guard_marked_is_a_last_chance_and_only_for_a_suspect_that_is_due() {
+    let mut rig = Rig::with(1, &[("x", 3)]);
+    rig.now += STABLE;
+    while !rig.locked {
+        rig.step();
+    }
+    rig.queue.push_front(suspect('a', 2, State::Stored));
+    rig.until_marked();
+    let duplicates = (0..3).map(|_| suspect('x', 3, State::Stored));
+    duplicates.chain([suspect('y', 3, State::LastChance)]).for_each(|job| rig.queue.push_front(job));
+    assert_eq!((rig.settle(), rig.running[0].strikes.state), ("x".into(), State::LastChance));
+    assert!(rig.queue.iter().all(|job| job.strikes.state == State::Stored));
+}
+
+#[test]
+fn a_guard_that_stops_before_a_last_chance_has_started_gives_up_the_lock_and_runs_nothing() {
+    for steps in 0..14 {
+        let mut rig = Rig::with(1, &[("x", 3)]);
+        (rig.now, rig.moved) = (rig.now + STABLE, false);
+        (0..steps).for_each(|_| _ = rig.step());
+        rig.isolation.stop();
+        rig.moved = true;
+        assert_eq!(
+            (rig.settle(), rig.locked, rig.queue[0].strikes.state),
+            ("".into(), false, State::Stored),
+            "{steps}"
+        );
+    }
+}
+
+#[test]
+fn a_suspect_that_is_fetched_during_a_shutdown_is_put_back() {
+    let (mut rig, mut job) = (Rig::with(8, &[]), suspect('a', 2, State::Stored));
+    rig.isolation.stop();
+    rig.isolation.fetched(Some(&mut job));
+    rig.isolation.admit(job, rig.now, CLOCK, Uuid::nil);
+    assert_eq!((rig.settle(), rig.queue.len()), ("".into(), 1));
+}
+
+#[test]
+fn suspects_whose_copies_are_stuck_stop_the_fetching_and_not_the_work_queue() {
+    let mut isolation = Rig::with(8, &[]).isolation;
+    (0..MAX_SETTLING - 1).for_each(|_| isolation.fetched(Some(&mut suspect('a', 3, State::Unstored))));
+    assert!(isolation.holds_back());
+    isolation.fetched(Some(&mut suspect('a', 3, State::Unstored)));
+    assert!(!isolation.holds_back());
+}

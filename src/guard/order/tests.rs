@@ -202,3 +202,114 @@ fn after_a_death_in_the_key_function_redeliveries_are_parked_before_it_is_called
     let parked = rig.running.iter().map(|job| matches!(job.source, Source::Parked(_)) && job.strikes.must_be_copied());
     assert_eq!(Vec::from_iter(parked), [true, true, false]);
 }
+
+#[test]
+fn under_skip_a_key_goes_on_without_parked_messages_that_are_lost() {
+    let mut rig = Rig::new(OnPoison::Skip);
+    rig.queue = vec![(Record::Marker(1), "a".into(), String::new()), (Record::Message(2), "a".into(), "a2".into())];
+    rig.deliver(&["a3"]);
+    rig.queue.remove(1);
+    (0..2).for_each(|_| _ = rig.check());
+    assert_eq!([rig.replay("a1", header::ORDER_TOKEN, 1), rig.succeed()], ["a1", "a3"]);
+}
+
+#[test]
+fn a_key_that_waits_for_a_lost_message_still_does_after_a_restart() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1", "a2"]);
+    let token = rig.quarantine().unwrap();
+    rig.queue.pop();
+    (0..2).for_each(|_| _ = rig.check());
+    rig.replay("a1", header::ORDER_TOKEN, token);
+    rig.succeed();
+    rig.restart();
+    assert_eq!([rig.deliver(&["a3"]), rig.replay("a2", header::ORDER_POSITION, token + 1)], ["", "a2"]);
+}
+
+#[test]
+fn a_message_that_waits_too_long_behind_a_parked_one_is_parked_too_but_not_behind_a_delivery() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.queue = vec![(Record::Message(1), "a".into(), "a1".into())];
+    assert_eq!(rig.deliver(&["b1", "b2", "a2"]), "b1a1");
+    rig.order.park_overdue(Some(rig.now));
+    rig.settle();
+    assert_eq!(Vec::from_iter(rig.queue.iter().map(|(.., body)| body)), ["a1", "a2"]);
+}
+
+#[test]
+fn a_redelivery_does_not_wait_in_memory_behind_a_parked_message() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.queue = vec![(Record::Message(1), "a".into(), "a1".into())];
+    rig.order.admit(Job { strikes: Strikes::TAINTED, ..job("a2", &[], rig.now) });
+    assert_eq!(rig.settle(), "a1");
+    assert!(rig.queue.iter().any(|(.., body)| body == "a2"));
+}
+
+#[test]
+fn a_parked_message_that_finishes_after_its_reader_was_closed_is_removed_and_not_run_again() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.queue = vec![(Record::Message(1), "a".into(), "a1".into())];
+    rig.deliver(&["a2"]);
+    rig.order.reader_closed();
+    let job = rig.running.pop_front().unwrap();
+    rig.order.finish(job);
+    assert!(!rig.order.actions.iter().any(|action| matches!(action, Action::Ack(_))));
+    assert_eq!((rig.settle(), rig.succeed(), rig.queue.len()), ("a2".into(), "".into(), 0));
+}
+
+#[test]
+fn a_suspect_that_its_key_does_not_wait_for_needs_no_turn() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1"]);
+    for headers in [&[][..], &[(header::ORDER_KEY, "a"), (header::ORDER_TOKEN, "5")]] {
+        let suspect = Job { source: Source::Suspects(Receipt(1)), ..job("a0", headers, rig.now) };
+        assert!(rig.order.admit(suspect).is_some_and(|job| job.turn.is_none()));
+    }
+}
+
+#[test]
+fn new_tokens_are_above_the_clock_and_above_all_that_is_parked() {
+    for (position, token) in [(1, 101), (500, 501)] {
+        let mut rig = Rig::new(OnPoison::Park);
+        rig.queue = vec![(Record::Message(position), "a".into(), "a1".into())];
+        rig.deliver(&["b1"]);
+        assert_eq!(rig.quarantine(), Some(token));
+    }
+}
+
+#[test]
+fn a_reading_voids_released_markers_duplicates_and_what_follows_a_gap() {
+    use Record::*;
+    let found = [
+        (Release(1), None),
+        (Marker(1), None),
+        (Release(2), None),
+        (Message(3), None),
+        (Message(3), None),
+        (Message(6), Some(7)),
+    ];
+    for (complete, void) in [(true, vec![2, 1, 4, 5]), (false, vec![1, 4])] {
+        let found = (0..).zip(found).map(|(tag, (record, last))| Found {
+            record,
+            key: "a".into(),
+            size: 1,
+            last,
+            receipt: Receipt(tag),
+            envelope: None,
+        });
+        let findings =
+            Parked::default().absorb(Scan { found: found.collect(), complete, exhaustive: false }, Instant::now());
+        assert_eq!(Vec::from_iter(findings.void.iter().map(|receipt| receipt.0)), void);
+        assert_eq!((findings.markers.len(), findings.messages.len()), (0, 1));
+    }
+}
+
+#[test]
+fn what_is_read_back_at_once_is_bounded_and_shared_among_the_keys() {
+    let (mut queues, mut parked) = (KeyQueues::new(OnPoison::Park), Parked::default());
+    for position in 1..=8 {
+        queues.adopt_parked(if position <= 4 { "a" } else { "b" }.into(), position, 10);
+    }
+    parked.stored([1, 2, 3, 4, 5, 7]);
+    assert_eq!(queues.wanted(40, &parked), [1, 2, 5].into());
+}
