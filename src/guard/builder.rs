@@ -192,7 +192,7 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
     /// Calls `hook` after each retry, quarantine and drop, one event at a time, in a task of its own.
     ///
     /// It cannot hold up or lose a message. A call that panics or takes over 30 s is logged and abandoned, and a hook
-    /// that falls 10,000 events behind misses the later ones.
+    /// that falls 10,000 events, or 64 MiB of bodies, behind misses the later ones.
     pub fn on_event<F, Fut>(mut self, hook: F) -> Self
     where
         F: FnOnce(Event) -> Fut + Clone + Send + Sync + 'static,

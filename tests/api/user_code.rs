@@ -70,3 +70,15 @@ async fn a_hook_that_hangs_holds_up_neither_messages_nor_the_shutdown() {
     // The clock is paused, so this does not depend on the machine's speed.
     assert!(began.elapsed() < Duration::from_secs(5), "{:?}", began.elapsed());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_hook_keeps_a_bounded_amount_of_bodies_in_memory() {
+    let (broker, (sender, events)) = (lapin_poison_guard::testing::FakeBroker::new(), flume::unbounded());
+    (0..6).for_each(|_| broker.publish("orders", vec![0; 16 << 20]));
+    let guard = PoisonGuard::new(async |_: Message| anyhow::Ok(())).max_body_size(1).on_event(async move |event| {
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        sender.send(event.message.body().len()).unwrap();
+    });
+    assert_eq!(broker.run_until_idle(guard, "orders").await.unwrap().quarantined.len(), 6);
+    assert_eq!(events.drain().sum::<usize>(), 64 << 20);
+}
