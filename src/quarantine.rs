@@ -11,8 +11,8 @@ use uuid::Uuid;
 use crate::broker::{Channel, Connection, Envelope};
 use crate::header::{self, Headers, Lookup};
 use crate::policy::Counters;
-use crate::topology::{DeadLetters, Destination, SetUp, Start, Topology};
-use crate::{Classifier, Error, Failure, HandlerError, Message, Rules, copy, observe};
+use crate::topology::{DeadLetters, Destination, Start, Topology};
+use crate::{Classifier, Error, Failure, HandlerError, Message, Rules, copy};
 
 /// Where a message goes when it has no attempt left: by default to the queue `<q>.dlq`, with its original bytes and
 /// the `dlq-` headers that explain it.
@@ -100,7 +100,7 @@ impl Quarantine {
             return Err(Error::Setting("`drop_and_count` needs a guard; in a loop of your own, just ack".into()));
         }
         topology.validate()?;
-        let channel = opened(&topology, topology.start(connection, Start::Quarantine).await?);
+        let channel = topology.start(connection, Start::Quarantine).await?.channel;
         Ok(BoundQuarantine { settings: self, connection, topology, channel: Mutex::new(Some(channel)) })
     }
 
@@ -213,13 +213,8 @@ impl BoundQuarantine<'_> {
 
     async fn open(&self) -> Result<Arc<dyn Channel>, Error> {
         let objects = self.topology.objects_for(Destination::DeadLetters);
-        Ok(opened(&self.topology, self.topology.restore(self.connection, &objects).await?))
+        Ok(self.topology.restore(self.connection, &objects).await?.channel)
     }
-}
-
-fn opened(topology: &Topology, set_up: SetUp) -> Arc<dyn Channel> {
-    set_up.lost.iter().for_each(|name| observe::log_lost_queue(&topology.queue, name, &topology.prefix));
-    set_up.channel
 }
 
 impl fmt::Debug for BoundQuarantine<'_> {

@@ -153,6 +153,6 @@ impl Run {
     }
 
     pub fn report_lost(&mut self, queues: Vec<String>) {
-        queues.iter().for_each(|name| self.observer.queue_lost(name, &self.context.topology.prefix));
+        queues.iter().for_each(|name| self.observer.queue_lost(name));
     }
 }

@@ -198,9 +198,8 @@ impl Observer {
         }
     }
 
-    pub fn queue_lost(&self, name: &str, prefix: &str) {
+    pub fn queue_lost(&self, name: &str) {
         self.meters.queue_lost();
-        log_lost_queue(&self.queue, name, prefix);
         self.broker_error(format_args!("the queue {name:?} was missing"));
     }
 
@@ -262,14 +261,6 @@ impl Drop for Observer {
         self.meters.levels(self.levels, Levels::default());
         self.enter(State::Stopped);
     }
-}
-
-pub(crate) fn log_lost_queue(queue: &str, name: &str, prefix: &str) {
-    error!(
-        queue,
-        "the queue {name:?} was missing, and what it held is lost; it is declared again. An `expires` policy deletes a queue \
-         so: the policy \"{prefix}-guard\", which `poison-guard topology {queue}` prints, protects it"
-    );
 }
 
 /// The span of one call of the handler, after OpenTelemetry's conventions for messaging. `first` is the first of

@@ -75,8 +75,10 @@ impl Topology {
         }
         declarer.provide(dead_letters).await?;
         if state.is_none() {
+            if !declarer.new {
+                declarer.report_lost(&self.queue);
+            }
             declarer.declare(&self.work_queue()).await?;
-            declarer.lost.extend((!declarer.new).then(|| self.queue.clone()));
         }
         declarer.provide(rest).await?;
         if first && self.prefix != self.queue && !self.provisioned {
@@ -170,7 +172,7 @@ impl<'a> Declarer<'a> {
             match self.channel().await?.inspect(name).await {
                 Ok(_) if self.compare => {}
                 Ok(_) => return Ok(()),
-                Err(error) if is_absent(&error) => self.lost.push(name.into()),
+                Err(error) if is_absent(&error) => self.report_lost(name),
                 Err(source) => return Err(self.topology.explain(queue, source)),
             }
         }
@@ -191,6 +193,17 @@ impl<'a> Declarer<'a> {
             }
         }
         if marked { Ok(()) } else { self.mark(name, None).await }
+    }
+
+    /// It logs at once. When the queue has been declared again, a crash would leave no trace of the loss.
+    fn report_lost(&mut self, name: &str) {
+        let Topology { queue, prefix, .. } = self.topology;
+        tracing::error!(
+            queue,
+            "the queue {name:?} was missing, and what it held is lost; it is declared again. An `expires` policy \
+             deletes a queue so: the policy \"{prefix}-guard\", which `poison-guard topology {queue}` prints, protects it"
+        );
+        self.lost.push(name.into());
     }
 
     async fn declare(&mut self, object: &Object) -> Result<(), Error> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use lapin::ExchangeKind;
 use lapin::types::{AMQPValue, ShortString, is_sendable_short_string};
 
-pub(crate) use declare::{SetUp, Start};
+pub(crate) use declare::Start;
 pub(crate) use explain::is_absent;
 
 use crate::Error;
