@@ -78,6 +78,9 @@ impl<'r> Driver<'r> {
         let (pool, mut finished) = Pool::new(context.clone(), run.worker.clone());
         let (outbox, mut reports) = Outbox::new(context.clone(), consumer.publisher.clone());
         let settings = &context.settings;
+        // Ahead of the driver, so that they outlast its link.
+        let chunks = |deliveries: Deliveries| deliveries.map(Some).chain(stream::iter([None])).ready_chunks(CHUNK);
+        let mut consumers = SelectAll::from_iter([chunks(deliveries)]);
         let mut driver = Self {
             acks: Acks::new(consumer.prefetch),
             link: Link::new(context.clone(), consumer),
@@ -92,8 +95,6 @@ impl<'r> Driver<'r> {
             outbox,
             now,
         };
-        let chunks = |deliveries: Deliveries| deliveries.map(Some).chain(stream::iter([None])).ready_chunks(CHUNK);
-        let mut consumers = SelectAll::from_iter([chunks(deliveries)]);
         let mut timer = pin!(sleep_until(now));
         let (mut results, mut confirms) = (Vec::with_capacity(CHUNK), Vec::new());
         while let Some(wake_at) = driver.advance() {

@@ -246,6 +246,14 @@ impl Link {
 
     /// Sees the last acks through to the broker.
     pub async fn close(mut self) -> Result<(), Error> {
+        let result = self.see_acks_through().await;
+        if self.context.topology.ordered {
+            let _blocked = timeout(CLOSING, self.consumer.channel.close()).await;
+        }
+        result
+    }
+
+    async fn see_acks_through(&mut self) -> Result<(), Error> {
         let closing = async {
             self.tasks.shutdown().await;
             OptionFuture::from(self.suspects.as_ref().map(|channel| channel.close())).await;
@@ -265,6 +273,17 @@ impl Link {
             sleep(CATCHING_UP).await;
         }
         Ok(closed?)
+    }
+}
+
+/// It must be dropped before the deliveries are. lapin cancels a consumer that is dropped, and the standby of an
+/// ordered queue would then get later messages ahead of those that this channel holds.
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.context.topology.ordered {
+            // The first poll sends the frame.
+            self.consumer.channel.close().now_or_never();
+        }
     }
 }
 

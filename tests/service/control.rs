@@ -105,3 +105,25 @@ async fn a_changed_password_shows_in_the_status_and_ends_the_guard_after_a_minut
     assert!(matches!(running.ended().await, Err(Error::Connect { .. })));
     tenant.remove().await;
 }
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn the_standby_of_an_ordered_queue_gets_what_an_aborted_guard_held_before_anything_later() {
+    let (rig, first, standby) = (Rig::at(&url(), &unique("aborted")).await, Calls::default(), Calls::default());
+    let guard = |calls: &Calls| calls.guard().prefetch(4).ordered_by(|_| Some("key".into()), OnPoison::Park);
+    let (active, url, queue) = (guard(&first), rig.url.clone(), rig.queue.clone());
+    let control = active.control();
+    let task = tokio::spawn(async move { active.consume(url, &queue).await });
+    reach(&control, State::Running).await;
+    let waiting = guard(&standby).shutdown_grace(std::time::Duration::ZERO);
+    let (control, running) = (waiting.control(), rig.start(Mode::Consume, waiting));
+    reach(&control, State::Running).await;
+    for body in ["hang", "2", "3", "4", "5", "6"] {
+        rig.publish(body).await;
+    }
+    first.reach("hang", 1).await;
+    task.abort();
+    standby.reach("", 1).await;
+    assert_eq!(standby.bodies(), ["hang"]);
+    running.stop().await;
+}

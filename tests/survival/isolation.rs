@@ -130,3 +130,23 @@ async fn a_handler_that_outlasts_the_consumer_time_out_ends_once_with_that_reaso
     })
     .await;
 }
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn a_rolling_deploy_with_a_large_prefetch_keeps_order() {
+    for_each([Kind::Quorum, Kind::Classic], async |kind| {
+        let mut scene = scene((Entry::Consume, kind, Some(500))).await;
+        (scene.plan.concurrency, scene.plan.prefetch) = (Some(64), Some(1000));
+        scene.send(3000, 200, |_| Act::Succeed).await;
+        scene.start_consuming().await;
+        for _ in 0..2 {
+            sleep(Duration::from_secs(1)).await;
+            scene.start_consuming().await;
+            scene.terminate().await;
+        }
+        scene.until_successes(3000).await;
+        scene.finish().await;
+        scene.assert_keys_kept_order();
+    })
+    .await;
+}
