@@ -170,4 +170,13 @@ mod tests {
             assert_eq!([(); 3].map(|()| monitor.finish(Some(depths))), missing);
         }
     }
+
+    #[test]
+    fn a_suspect_that_is_fetched_between_two_answers_is_not_missing() {
+        let mut monitor = Monitor::new(Instant::now());
+        monitor.suspect_stored();
+        monitor.finish(Some(QueueDepths::default()));
+        monitor.suspect_fetched();
+        assert_eq!(monitor.finish(Some(QueueDepths::default())), 0);
+    }
 }

@@ -242,8 +242,9 @@ mod tests {
     fn once_stopped_it_starts_nothing() {
         let now = Instant::now();
         let mut scheduler = scheduler(None, &["a"], now);
+        scheduler.isolation().expect();
         scheduler.stop();
-        assert_eq!((actions(&mut scheduler, now), bodies(&scheduler.take_unrun())), (vec![], "a".into()));
+        assert_eq!((actions(&mut scheduler, now + SECOND), bodies(&scheduler.take_unrun())), (vec![], "a".into()));
     }
 
     #[test]

@@ -201,10 +201,12 @@ mod tests {
     fn a_cancel_by_the_broker_stops_the_acks_and_cuts_an_ordered_guards_handlers_at_once() {
         for ordered in [false, true] {
             let (mut shutdown, start) = (Shutdown::new(ordered), Instant::now());
-            assert!(!shutdown.consumer_ended());
+            assert!(!shutdown.consumer_ended() && shutdown.is_receiving());
+            shutdown.add_consumer();
             shutdown.fail(start + GRACE, GRACE, Error::Cancelled { queue: "q".into() });
             [start + GRACE / 2, start, start + GRACE].into_iter().for_each(|arrived| shutdown.was_holding(arrived));
             assert!(matches!(shutdown.poll(start + GRACE, RUNNING), Some(Action::Wait { cut, .. }) if cut == ordered));
+            assert!(shutdown.consumer_ended());
             assert!(shutdown.holds_acks() && shutdown.into_failure().unwrap().oldest == GRACE);
         }
     }

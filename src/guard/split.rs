@@ -49,4 +49,12 @@ mod tests {
         assert_eq!(outcome("021", Class::Transient), ("01".into(), vec!["2".into()]));
         assert_eq!(outcome("2022", Class::Transient), ("0".into(), vec!["2".into(), "22".into()]));
     }
+
+    #[test]
+    fn a_snooze_splits_nothing_even_on_a_last_attempt() {
+        let mut failure = Failure::of_timeout(Duration::ZERO);
+        failure.snooze = Some(Duration::ZERO);
+        let (snoozed, parts) = split(["a", "b"].map(|body| job(body, &[], Instant::now())).into(), &failure, 1);
+        assert_eq!((bodies(&snoozed), parts.len()), ("ab".into(), 0));
+    }
 }

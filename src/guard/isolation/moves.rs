@@ -96,4 +96,12 @@ mod tests {
         moves.start(now);
         assert_eq!((moves.holds_until(now), moves.holds_until(now + STUCK)), (Some(now + STUCK), None));
     }
+
+    #[test]
+    fn each_move_that_finishes_is_progress() {
+        let (mut moves, now) = (Moves::default(), Instant::now());
+        (0..2).for_each(|_| moves.start(now));
+        moves.finish(now + STUCK);
+        assert_eq!(moves.holds_until(now + STUCK), Some(now + 2 * STUCK));
+    }
 }

@@ -296,3 +296,35 @@ fn suspects_whose_copies_are_stuck_stop_the_fetching_and_not_the_work_queue() {
     isolation.fetched(Some(&mut suspect('a', 3, State::Unstored)));
     assert!(!isolation.holds_back());
 }
+
+#[test]
+fn nothing_is_fetched_or_unlocked_while_a_last_chance_runs() {
+    let mut rig = Rig::with(1, &[("x", 3)]);
+    rig.now += STABLE;
+    assert_eq!(rig.settle(), "x");
+    rig.isolation.expect();
+    assert_eq!((rig.settle(), rig.locked, rig.isolation.is_settling()), ("x".into(), true, false));
+    rig.moved = false;
+    assert_eq!((rig.finish_one(), rig.locked), ("".into(), true));
+}
+
+#[test]
+fn the_lock_is_kept_while_the_marked_copy_is_not_stored_yet() {
+    let mut rig = Rig::with(1, &[("x", 3)]);
+    rig.until_marked();
+    let marked = rig.queue.pop_back().unwrap();
+    rig.moved = false;
+    assert_eq!((rig.settle(), rig.locked, rig.isolation.is_idle()), ("".into(), true, false));
+    rig.queue.push_back(marked);
+    rig.isolation.expect();
+    assert!(rig.settle().is_empty() && rig.isolation.is_running());
+    rig.moved = true;
+    assert_eq!(rig.settle(), "x");
+}
+
+#[test]
+fn a_marked_copy_never_runs_in_a_group_even_if_it_is_not_due_at_this_concurrency() {
+    let mut rig = Rig::with(64, &[]);
+    rig.queue.push_back(suspect('x', 3, State::LastChance));
+    assert_eq!((rig.settle(), rig.running[0].strikes.state), ("x".into(), State::Stored));
+}

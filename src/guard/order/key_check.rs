@@ -153,6 +153,7 @@ mod tests {
         check.stored(Record::Marker(9));
         assert_eq!(steps(&mut check, true), ["call", "call", "call", "Release(9) None"]);
         check.push(job("a", &[], Instant::now()));
+        check.stored(Record::Release(8));
         assert!(steps(&mut check, true).is_empty());
         check.stored(Record::Release(9));
         assert_eq!(steps(&mut check, true), ["call"]);

@@ -201,6 +201,7 @@ fn after_a_death_in_the_key_function_redeliveries_are_parked_before_it_is_called
     assert_eq!(rig.deliver(&["c1"]), "a1b1c1");
     let parked = rig.running.iter().map(|job| matches!(job.source, Source::Parked(_)) && job.strikes.must_be_copied());
     assert_eq!(Vec::from_iter(parked), [true, true, false]);
+    assert_eq!(rig.running[2].turn.as_deref(), Some("c"));
 }
 
 #[test]
@@ -243,6 +244,9 @@ fn a_redelivery_does_not_wait_in_memory_behind_a_parked_message() {
     rig.order.admit(Job { strikes: Strikes::TAINTED, ..job("a2", &[], rig.now) });
     assert_eq!(rig.settle(), "a1");
     assert!(rig.queue.iter().any(|(.., body)| body == "a2"));
+    assert_eq!(rig.succeed(), "a2");
+    rig.order.admit(Job { strikes: Strikes::TAINTED, ..job("a3", &[], rig.now) });
+    assert!(rig.settle() == "a2" && rig.queue.iter().any(|(.., body)| body == "a3"));
 }
 
 #[test]
@@ -312,4 +316,81 @@ fn what_is_read_back_at_once_is_bounded_and_shared_among_the_keys() {
     }
     parked.stored([1, 2, 3, 4, 5, 7]);
     assert_eq!(queues.wanted(40, &parked), [1, 2, 5].into());
+}
+
+#[test]
+fn a_redelivery_is_not_parked_for_its_key_unless_the_key_function_is_suspected_and_a_fresh_message_never() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.order.admit(Job { strikes: Strikes::TAINTED, ..job("a1", &[], rig.now) });
+    assert!(rig.settle() == "a1" && matches!(rig.running[0].source, Source::Work(_)));
+
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.queue.push((Record::Marker(7), format!("{UNKNOWN} all").into(), String::new()));
+    assert!(rig.deliver(&["a1"]) == "a1" && rig.running[0].turn.as_deref() == Some("a") && rig.queue.is_empty());
+}
+
+#[test]
+fn a_note_with_no_token_frees_its_key_and_under_block_whatever_key_it_names() {
+    for (on_poison, key) in [(OnPoison::Park, "a"), (OnPoison::Block, "any")] {
+        let mut rig = Rig::new(on_poison);
+        rig.deliver(&["a1", "a2"]);
+        rig.quarantine();
+        rig.order.admit(job("", &[(header::ORDER_KEY, key), (header::ORDER_RELEASE, "")], rig.now));
+        assert_eq!([rig.settle(), rig.succeed()], ["", "a2"]);
+    }
+}
+
+#[test]
+fn a_note_for_a_key_that_does_not_wait_changes_nothing() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.order.admit(job("", &[(header::ORDER_KEY, "a"), (header::ORDER_RELEASE, "")], rig.now));
+    rig.settle();
+    assert!(rig.running[0].turn.is_none());
+}
+
+#[test]
+fn a_second_suspect_with_the_same_token_runs_as_a_duplicate_with_no_turn() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1"]);
+    let token = rig.quarantine().unwrap().to_string();
+    for _ in 0..2 {
+        let suspect = job("a1", &[(header::ORDER_KEY, "a"), (header::ORDER_TOKEN, &token)], rig.now);
+        rig.order.admit(Job { source: Source::Suspects(Receipt(1)), ..suspect });
+    }
+    assert_eq!((rig.settle(), rig.succeed(), rig.running[0].turn.clone()), ("a1".into(), "a1".into(), None));
+}
+
+#[test]
+fn the_marker_for_a_lost_message_is_stored_at_once_and_a_lost_one_with_no_key_holds_up_nothing() {
+    for (key, marked) in [("a", true), (UNKNOWN, false)] {
+        let (mut queues, mut parked) = (KeyQueues::new(OnPoison::Park), Parked::default());
+        queues.adopt_parked(key.into(), 1, 1);
+        parked.stored([1]);
+        for _ in 0..2 {
+            parked.start_reading(Instant::now(), true);
+            parked.absorb(Scan { found: Vec::new(), complete: true, exhaustive: true }, Instant::now());
+        }
+        queues.advance(&key.into(), &mut parked);
+        assert_eq!((matches!(queues.next_step(), Some(Step::Mark(_, 1))), queues.has(key)), (marked, marked));
+    }
+}
+
+#[test]
+fn a_copy_whose_batch_is_not_confirmed_stays_so_when_a_reading_finds_it() {
+    let mut parked = Parked::default();
+    parked.sent(1);
+    let found =
+        Found { record: Record::Message(1), key: "a".into(), size: 1, last: None, receipt: Receipt(1), envelope: None };
+    parked.absorb(Scan { found: vec![found], complete: true, exhaustive: true }, Instant::now());
+    assert_eq!(parked.state(1), Some(parked::Position::Sent));
+}
+
+#[test]
+fn a_marker_that_no_key_waits_for_is_removed_and_not_taken_over_by_a_later_reading() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1"]);
+    rig.queue.push((Record::Marker(7), "b".into(), String::new()));
+    rig.order.verify = true;
+    assert!(!rig.order.is_idle());
+    assert_eq!((rig.settle(), rig.queue.len(), rig.deliver(&["b1"])), ("a1".into(), 0, "a1b1".into()));
 }
