@@ -75,7 +75,8 @@ async fn a_queue_that_an_expires_policy_deletes_is_an_error_that_names_the_cure_
     for queue in [rig.dlq(), rig.name("retry.10m")] {
         log.error(&[&queue, "was missing", &format!("{}-guard", rig.queue)]).await;
     }
-    assert!(control.status().last_error.unwrap().contains("was missing"));
+    let shown = async || control.status().last_error.is_some_and(|error| error.contains("was missing"));
+    wait_until("the status shows it", shown).await;
     ctl(&["clear_policy", &rig.queue]).await;
     running.stop().await;
 }
