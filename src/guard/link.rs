@@ -78,8 +78,9 @@ pub(super) struct Link {
     /// Frames that the work queue may not have worked through: all since the start, or since the cancel.
     acks_under_way: usize,
     suspects: Option<Arc<dyn Channel>>,
-    /// It stays here while it is being closed, since a shutdown may interrupt that and must then see it through.
     parked: Option<Arc<dyn Channel>>,
+    /// The last reader. A shutdown may interrupt its closing, and must then see that through.
+    retired: Option<Arc<dyn Channel>>,
     monitor: Option<Arc<dyn Channel>>,
     exclusive: Option<OwnedRwLockWriteGuard<()>>,
     tasks: JoinSet<Done>,
@@ -87,8 +88,8 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(context: Arc<Context>, consumer: Consumer) -> Self {
-        let (suspects, parked, monitor, exclusive, tasks) = Default::default();
-        Self { context, consumer, acks_under_way: 0, suspects, parked, monitor, exclusive, tasks }
+        let (suspects, parked, retired, monitor, exclusive, tasks) = Default::default();
+        Self { context, consumer, acks_under_way: 0, suspects, parked, retired, monitor, exclusive, tasks }
     }
 
     pub fn consumer(&self) -> &Consumer {
@@ -151,10 +152,12 @@ impl Link {
 
     /// Closes the parked queue's reader, and with a `search` reads again.
     pub fn read_parked(&mut self, search: Option<Search>) {
-        let (connection, earlier) = (self.consumer.connection.clone(), self.parked.clone());
+        // Taken, so that two tasks never use and close it at once.
+        let (connection, earlier) = (self.consumer.connection.clone(), self.parked.take());
+        self.retired = earlier.clone().or(self.retired.take());
         let queue = self.context.topology.queue_of(Destination::Parked);
         self.tasks.spawn(async move {
-            close_reader(earlier, &queue).await;
+            let _next_reading_waits_for_it = timeout(order::ANSWER, close_reader(earlier, &queue)).await;
             let Some(search) = search else { return Done::Nothing };
             match order::scan(&*connection, &queue, search).await {
                 Ok((channel, scan)) => Done::Scanned(channel, scan),
@@ -257,7 +260,11 @@ impl Link {
         let closing = async {
             self.tasks.shutdown().await;
             OptionFuture::from(self.suspects.as_ref().map(|channel| channel.close())).await;
-            close_reader(self.parked.take(), &self.context.topology.queue_of(Destination::Parked)).await;
+            close_reader(
+                self.parked.take().or(self.retired.take()),
+                &self.context.topology.queue_of(Destination::Parked),
+            )
+            .await;
             self.consumer.channel.barrier().await
         };
         let Ok(closed) = timeout(CLOSING, closing).await else {

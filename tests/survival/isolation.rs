@@ -117,7 +117,7 @@ async fn a_killer_is_found_within_nine_deaths_at_a_concurrency_of_a_thousand() {
 async fn a_handler_that_outlasts_the_consumer_time_out_ends_once_with_that_reason() {
     for_each(cases().filter(|(_, kind, _)| kind.has_consumer_timeout()), async |(entry, kind, keys)| {
         let mut scene = Scene::without_queue(&url(), entry).await.busy();
-        scene.rig.declare(&scene.rig.queue, kind, [("x-consumer-timeout", AMQPValue::LongInt(3000))]).await;
+        scene.rig.declare(&scene.rig.queue, kind, [("x-consumer-timeout", AMQPValue::LongInt(10_000))]).await;
         (scene.plan.keys, scene.plan.grace_millis, scene.plan.attempts) = (keys, Some(500), Some(2));
         scene.send(1, 3_600_000, |_| Act::Succeed).await;
         scene.send(20, 5, |_| Act::Succeed).await;

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(super) use record::{Record, Scan, Search, scan};
+pub(super) use record::{ANSWER, Record, Scan, Search, scan};
 
 use super::job::{Job, Key, Source};
 use super::republish::Republish;

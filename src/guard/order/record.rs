@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::stream::{SelectAll, StreamExt};
 use lapin::BasicProperties;
 use lapin::types::FieldTable;
@@ -15,6 +16,8 @@ use crate::{Error, note};
 
 /// A message that was counted and does not come in this time has expired.
 const COUNTED: Duration = Duration::from_secs(5);
+/// The longest wait for the answer to one request. Keys wait for a reading, so one that hangs must end the session.
+pub(in crate::guard) const ANSWER: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::guard) enum Record {
@@ -86,11 +89,11 @@ pub(in crate::guard) async fn scan(
     queue: &str,
     mut search: Search,
 ) -> Result<(Arc<dyn Channel>, Scan), Error> {
-    let channel = connection.channel().await?;
+    let channel = answer(connection.channel()).await?;
     // What an earlier reader still holds cannot be seen, and it counts as a consumer until that is back.
     let mut pause = Duration::from_millis(1);
     let mut unread = loop {
-        match channel.inspect(queue).await? {
+        match answer(channel.inspect(queue)).await? {
             state if state.consumers == 0 => break state.ready as usize,
             _ if pause > Duration::from_secs(4) => tracing::warn!(queue, "waiting for another reader to let go"),
             _ => pause *= 2,
@@ -115,7 +118,7 @@ pub(in crate::guard) async fn scan(
     let mut late = false;
     while unread > 0 && !late && (search.all || !search.wanted.is_empty()) {
         prefetch = unread.min(prefetch * 2).min(16_384);
-        consumers.push(channel.consume(queue, prefetch as u16, FieldTable::default()).await?);
+        consumers.push(answer(channel.consume(queue, prefetch as u16, FieldTable::default())).await?);
         for _ in 0..prefetch {
             let Ok(Some(delivery)) = tokio::time::timeout(COUNTED, consumers.next()).await else {
                 late = true;
@@ -125,20 +128,25 @@ pub(in crate::guard) async fn scan(
         }
         unread -= prefetch;
     }
-    channel.cancel().await?;
-    while late && let Some(delivery) = consumers.next().await {
+    answer(channel.cancel()).await?;
+    while late && let Some(delivery) = answer(consumers.next().map(Ok)).await? {
         take(delivery?, &mut search.wanted);
     }
     unsure |= late;
     // A depth can be out of date, or 0 while the queue has no leader. A get cannot.
     let mut exhaustive = false;
     while !exhaustive && (unsure || !search.wanted.is_empty()) {
-        match channel.get(queue).await? {
+        match answer(channel.get(queue)).await? {
             Some(delivery) => take(delivery, &mut search.wanted),
             None => exhaustive = true,
         }
     }
     Ok((channel, Scan { found, complete: exhaustive || unread == 0, exhaustive }))
+}
+
+async fn answer<T>(request: impl Future<Output = lapin::Result<T>>) -> lapin::Result<T> {
+    let silent = |_| std::io::Error::new(std::io::ErrorKind::TimedOut, "no answer while reading the parked messages");
+    tokio::time::timeout(ANSWER, request).await.map_err(silent)?
 }
 
 fn parse(properties: &BasicProperties) -> Option<(&str, Record)> {
