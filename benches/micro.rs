@@ -1,5 +1,8 @@
 //! The pure path, and the guard's loop with no network under it. Run it with `scripts/bench micro`.
 
+#[path = "../tests/support/mod.rs"]
+mod support;
+
 use std::io;
 
 use divan::{Bencher, black_box};
@@ -34,6 +37,16 @@ fn classify(bencher: Bencher, layers: usize) {
     let error = (0..layers).fold(root, anyhow::Error::context);
     assert_eq!(rules.classify(error.as_ref()), Class::Transient);
     bencher.bench(|| rules.classify(black_box(error.as_ref())));
+}
+
+/// A body of a few bytes, so that this is what each message pays for its decoder.
+#[divan::bench(args = ["gzip", "zstd", "bzip2", "lzma", "brotli"])]
+fn decompress(bencher: Bencher, compression: &str) {
+    let (_, properties, body) = support::bodies::published().into_iter().find(|it| it.0.ends_with(compression)).unwrap();
+    let broker = FakeBroker::new();
+    broker.publish_with("orders", "", properties, body);
+    let message = broker.messages("orders").remove(0);
+    bencher.bench(|| black_box(&message).json::<String>().unwrap());
 }
 
 #[divan::bench(args = [1, 10_000, 100_000], sample_count = 5)]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lapin::Connection;
-use lapin_poison_guard::{Class, Message, OnPoison, PoisonGuard, RetryPolicy, Rules, batch, decode_message, json};
+use lapin_poison_guard::{Class, Marked, Message, OnPoison, PoisonGuard, RetryPolicy, Rules, State, batch, decode_message, json};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
@@ -15,16 +15,18 @@ use crate::{loops, queues};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the order was refused")]
-struct Refused;
+struct Refused(#[source] Option<Marked>);
 
 async fn handle(order: Order, message: Message) -> Result<(), Refused> {
     let poison = JOB.load.park && order.id == 0 && message.header("dlq-id").is_none();
-    (work::handle(order, message.attempt()).await && !poison).then_some(()).ok_or(Refused)
+    let snoozed = JOB.load.snooze && message.header("dlq-snoozed-ms").is_some();
+    let refused = || Refused(JOB.load.retry_after.filter(|_| JOB.load.snooze).map(Marked::snooze));
+    (work::handle(order, message.attempt() + u32::from(snoozed)).await && !poison).then_some(()).ok_or_else(refused)
 }
 
 async fn handle_batch(messages: Vec<Message>) -> Result<(), Refused> {
     let orders: Vec<Order> = messages.iter().map(|message| message.json().expect("a batch has only orders")).collect();
-    work::handle_batch(&orders).await.then_some(()).ok_or(Refused)
+    work::handle_batch(&orders).await.then_some(()).ok_or(Refused(None))
 }
 
 fn guard() -> PoisonGuard<Refused> {
@@ -57,7 +59,8 @@ pub async fn run() -> Result<()> {
             if JOB.load.calls() > 0 {
                 DONE.cancelled().await;
             }
-            let _all = confirmed.acquire_many((JOB.load.failures() + JOB.load.poisoned()) as u32).await;
+            let events = if JOB.load.snooze { 0 } else { JOB.load.failures() + JOB.load.poisoned() };
+            let _all = confirmed.acquire_many(events as u32).await;
             // The last ack may linger this long.
             sleep(Duration::from_millis(1)).await;
             work::stop_clock().expect("the handler has run");
@@ -77,6 +80,13 @@ pub async fn run() -> Result<()> {
     if JOB.contender == Contender::Observed {
         tracing_subscriber::fmt().with_max_level(tracing::Level::INFO).with_writer(std::io::sink).init();
         metrics = Some(PrometheusBuilder::new().install_recorder()?);
+        guard = guard.redact(|text| text.replace(|c: char| c.is_ascii_digit(), "#"));
+        let control = guard.control();
+        tokio::spawn(async move {
+            while std::hint::black_box(control.status()).state != State::Stopped {
+                sleep(Duration::from_millis(10)).await;
+            }
+        });
     }
     let consume = async { Ok(guard.consume(&JOB.url, &JOB.queue).await?) };
     let (_, parked_at) = tokio::try_join!(consume, replay_once_parked())?;

@@ -1,9 +1,11 @@
 //! Plain lapin loops. A failure is a confirmed copy to a delay queue or the DLQ, then an ack.
 
+use std::io::Read;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 
 use anyhow::{Context, Result, ensure};
+use flate2::bufread::GzDecoder;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicPublishOptions};
@@ -73,7 +75,11 @@ pub async fn subscribe() -> Result<(Connection, Channel, Consumer)> {
 }
 
 async fn handle(delivery: &Delivery) -> Result<bool> {
-    Ok(work::handle(serde_json::from_slice(&delivery.data)?, 1).await)
+    let mut plain = Vec::new();
+    if JOB.load.gzip {
+        GzDecoder::new(&*delivery.data).read_to_end(&mut plain)?;
+    }
+    Ok(work::handle(serde_json::from_slice(if JOB.load.gzip { &plain } else { &delivery.data })?, 1).await)
 }
 
 async fn settle(channel: &Channel, delivery: Delivery) -> Result<()> {

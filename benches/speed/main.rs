@@ -86,7 +86,10 @@ fn count(text: &str) -> Result<u64> {
 fn select(names: &[String]) -> Result<Vec<Scenario>> {
     let suites = [
         ("headline", scenarios::headline()),
+        ("latency", scenarios::latency()),
+        ("defaults", scenarios::defaults()),
         ("poison", scenarios::poison()),
+        ("features", scenarios::features()),
         ("batches", scenarios::batches()),
         ("wide", scenarios::wide()),
     ];

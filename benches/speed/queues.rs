@@ -1,11 +1,14 @@
 //! The broker's side of a run: declare, publish, check that all was settled, and remove.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use flate2::{Compression, write::GzEncoder};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
+use lapin::uri::AMQPUri;
 use lapin::{BasicProperties, Channel, Connection, PublisherConfirm, Queue};
 
 use crate::scenarios::Scenario;
@@ -76,6 +79,15 @@ impl<'a> Queues<'a> {
         }
 
         let mut properties = BasicProperties::default().with_delivery_mode(2);
+        if self.job.load.gzip {
+            let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+            gzip.write_all(&json)?;
+            (json, properties) = (gzip.finish()?, properties.with_content_encoding("gzip".into()));
+        }
+        if self.scenario.stamped {
+            let user = self.job.url.parse::<AMQPUri>().map_err(anyhow::Error::msg)?.authority.userinfo.username;
+            properties = properties.with_user_id(user.into()).with_expiration("3600000".into()).with_priority(9);
+        }
         if let Some(keys) = self.job.load.keys {
             properties = properties.with_correlation_id((id % keys).to_string().into());
         }

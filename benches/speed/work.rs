@@ -64,6 +64,10 @@ pub struct Load {
     pub fail_every: Option<u64>,
     /// Failures come back after this delay, and succeed. Otherwise they stay away.
     pub retry_after: Option<Duration>,
+    /// Those failures are snoozes.
+    pub snooze: bool,
+    /// Bodies are compressed.
+    pub gzip: bool,
     /// Each message whose number is a multiple of this is quarantined.
     pub poison: Option<(u64, Poison)>,
     /// The size of a batch consumer's batches. It sets its own prefetch.
