@@ -1,11 +1,12 @@
-//! What many idle guards with default settings cost their process and the broker. Run it with `scripts/bench guards`.
+//! What many idle guards cost their process and the broker. Run it with `scripts/bench guards`.
 //!
 //! It needs Linux, and an empty broker on this machine, with `RABBITMQCTL` set. The queues are left behind.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lapin_poison_guard::{Endpoint, Message, PoisonGuard, Status};
+use clap::Parser;
+use lapin_poison_guard::{Endpoint, Message, PoisonGuard, RetryPolicy, Status};
 use tokio::process::Command;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -14,19 +15,32 @@ use tokio_util::sync::CancellationToken;
 /// It spans one check of the delay queues, which is a guard's rarest chore.
 const IDLE: Duration = Duration::from_secs(60);
 
+#[derive(Parser)]
+struct Settings {
+    #[arg(long, default_value_t = 100)]
+    guards: usize,
+    #[arg(long)]
+    guards_per_connection: Option<usize>,
+    /// One retry delay, in place of the default four
+    #[arg(long)]
+    one_delay: bool,
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
 #[tokio::main]
 async fn main() -> Result<()> {
-    let count = std::env::args().nth(1).filter(|argument| argument != "--bench");
-    let count = count.map_or(Ok(100), |count| count.parse()).context("the number of guards")?;
+    let settings = Settings::parse();
     let endpoint = Endpoint::new(std::env::var("AMQP_URL").context("no AMQP_URL: run scripts/bench guards")?);
+    let endpoint = settings.guards_per_connection.into_iter().fold(endpoint, Endpoint::guards_per_connection);
     let broker = eval("list_to_integer(os:getpid()).").await?.to_string();
     let (broker_cpu, broker_memory) = (idle_cpu([&broker], IDLE / 6).await?[0], eval(MEMORY).await?);
     let memory = status("VmRSS:")?;
 
-    println!("| {count} guards | |\n|---|--:|");
-    let guards = Guards::start(&endpoint, count, "First start").await?;
+    println!("| {} guards | |\n|---|--:|", settings.guards);
+    let guards = Guards::start(&endpoint, &settings, "First start").await?;
     guards.stop().await?;
-    let guards = Guards::start(&endpoint, count, "Later start").await?;
+    let guards = Guards::start(&endpoint, &settings, "Later start").await?;
     let [own, brokers] = idle_cpu(["self", &broker], IDLE).await?;
     println!("| Idle CPU of the process | {own:.2}% |");
     println!("| Idle CPU of the broker, beside {broker_cpu:.1}% when empty | {brokers:.1}% |");
@@ -49,11 +63,13 @@ struct Guards {
 
 impl Guards {
     /// Starts all at once, and prints the time until the last is ready.
-    async fn start(endpoint: &Endpoint, count: usize, label: &str) -> Result<Self> {
+    async fn start(endpoint: &Endpoint, settings: &Settings, label: &str) -> Result<Self> {
         let (mut tasks, stop, start) = (JoinSet::new(), CancellationToken::new(), Instant::now());
         let mut controls = Vec::new();
-        for number in 0..count {
+        for number in 0..settings.guards {
             let guard = PoisonGuard::new(async |_: Message| anyhow::Ok(())).shutdown_on(stop.clone().cancelled_owned());
+            let one_delay = RetryPolicy::new().delays([Duration::from_secs(60)]);
+            let guard = if settings.one_delay { guard.retry(one_delay) } else { guard };
             controls.push(guard.control());
             let endpoint = endpoint.clone();
             tasks.spawn(async move { Ok(guard.consume(endpoint, &format!("bench-guard-{number}")).await.map(drop)?) });

@@ -42,7 +42,8 @@ fn classify(bencher: Bencher, layers: usize) {
 /// A body of a few bytes, so that this is what each message pays for its decoder.
 #[divan::bench(args = ["gzip", "zstd", "bzip2", "lzma", "brotli"])]
 fn decompress(bencher: Bencher, compression: &str) {
-    let (_, properties, body) = support::bodies::published().into_iter().find(|it| it.0.ends_with(compression)).unwrap();
+    let (_, properties, body) =
+        support::bodies::published().into_iter().find(|it| it.0.ends_with(compression)).unwrap();
     let broker = FakeBroker::new();
     broker.publish_with("orders", "", properties, body);
     let message = broker.messages("orders").remove(0);

@@ -78,7 +78,7 @@ impl<F> Batch<F> {
 }
 
 /// What a handler of batches returns if the batch did not fail as a whole: `()`, or the failures of single messages
-/// as a `Vec<(usize, E)>`.
+/// as a `Vec<(usize, E)>`. It is sealed.
 pub trait BatchOutput<E>: sealed::Failures<E> {}
 
 impl<E> BatchOutput<E> for () {}

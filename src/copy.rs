@@ -3,9 +3,9 @@
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, MAX_FIELD_NESTING, ShortString, is_sendable_short_string};
 
+use crate::broker::PERSISTENT;
 use crate::header::{self, Headers, Lookup};
 
-const PERSISTENT: u8 = 2;
 /// Room for the frame's own fields, all the other properties at their longest, and the note of what was cut.
 const RESERVED: usize = 64 + 10 * 256 + 512;
 /// Room for the `x-death` headers that the broker adds later. Some of them quote names of up to 255 bytes.
@@ -22,7 +22,7 @@ pub(crate) fn prepare(
     frame_max: usize,
     edit: impl FnOnce(&mut Headers),
 ) -> BasicProperties {
-    let mut headers = Headers(original.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default());
+    let mut headers = Headers::of(original);
     disarm(original, &mut headers);
     edit(&mut headers);
 
@@ -124,12 +124,7 @@ fn disarm(original: &BasicProperties, headers: &mut Headers) {
     if !deaths.is_empty() {
         headers.set(header::ORIGINAL_DEATHS, AMQPValue::FieldArray(deaths.into()));
     }
-    headers.0.retain(|name, _| {
-        let name = name.as_str();
-        !(matches!(name, "BCC" | header::ACQUIRED_COUNT | header::DEATH | header::DELIVERY_COUNT)
-            || name.starts_with("x-first-death-")
-            || name.starts_with("x-last-death-"))
-    });
+    headers.0.retain(|name, _| !header::is_brokers(name.as_str()));
 }
 
 /// Cuts the failure's detail, then the largest headers, and the guard's own last.

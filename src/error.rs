@@ -3,7 +3,7 @@ use std::fmt;
 /// Why the guard could not start, or had to stop. A handler's errors never appear here.
 ///
 /// No message is lost to one of these: what the guard had not acked stays with the broker.
-#[derive(thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting cannot work.

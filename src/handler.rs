@@ -12,7 +12,8 @@ use serde_json::error::Category;
 
 use crate::{DecodeError, Message, body};
 
-/// An `async fn(Message) -> Result<(), E>`, a closure like it, or what [`json`] and [`decode`] return.
+/// An `async fn(Message) -> Result<(), E>`, a closure like it, or what [`json`], [`decode`] and
+/// [`batch`](crate::batch()) return. It is sealed.
 ///
 /// A closure is cloned for each message, so it can move what it captured into its future. Capture what is cheap to
 /// clone, such as a pool or an `Arc`.
@@ -39,10 +40,9 @@ pub trait Handler: Send + Sync + 'static {
     #[doc(hidden)]
     fn start(&self, message: Message) -> Result<BoxFuture<'static, Result<(), Self::Error>>, DecodeError>;
 
+    // No other crate can name this type, which seals the trait and leaves the compiler's errors as they are.
     #[doc(hidden)]
-    fn as_batch(&self) -> Option<&dyn BatchHandler<Self::Error>> {
-        None
-    }
+    fn as_batch(&self) -> Option<&dyn BatchHandler<Self::Error>>;
 }
 
 #[doc(hidden)]
@@ -64,11 +64,16 @@ where
     fn start(&self, message: Message) -> Result<BoxFuture<'static, Result<(), E>>, DecodeError> {
         Ok(Box::pin(self.clone()(message)))
     }
+
+    fn as_batch(&self) -> Option<&dyn BatchHandler<E>> {
+        None
+    }
 }
 
 type Decoder<T> = Arc<dyn Fn(&Message) -> Result<T, DecodeError> + Send + Sync>;
 
 /// A handler of decoded bodies, made by [`json`] or [`decode`].
+#[must_use]
 pub struct Decoding<T, F> {
     decoder: Decoder<T>,
     handler: F,
@@ -164,6 +169,10 @@ where
 
     fn start(&self, message: Message) -> Result<BoxFuture<'static, Result<(), E>>, DecodeError> {
         Ok(Box::pin(self.handler.clone()((self.decoder)(&message)?, message)))
+    }
+
+    fn as_batch(&self) -> Option<&dyn BatchHandler<E>> {
+        None
     }
 }
 

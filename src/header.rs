@@ -97,6 +97,13 @@ pub(crate) const OF_ONE_COPY: [&str; 15] = [
     ORDER_RELEASE,
 ];
 
+/// Whether the broker writes this header, or acts on it, so that no copy may have it.
+pub(crate) fn is_brokers(name: &str) -> bool {
+    matches!(name, "CC" | "BCC" | ACQUIRED_COUNT | DEATH | DELIVERY_COUNT)
+        || name.starts_with("x-first-death-")
+        || name.starts_with("x-last-death-")
+}
+
 /// Reads headers by name. A value of the wrong type reads as absent.
 pub(crate) trait Lookup {
     fn value(&self, name: &str) -> Option<&AMQPValue>;
@@ -153,6 +160,10 @@ impl Lookup for BasicProperties {
 pub(crate) struct Headers(pub BTreeMap<ShortString, AMQPValue>);
 
 impl Headers {
+    pub fn of(properties: &BasicProperties) -> Self {
+        Self(properties.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default())
+    }
+
     pub fn set(&mut self, name: &str, value: AMQPValue) -> &mut Self {
         self.0.insert(name.into(), value);
         self

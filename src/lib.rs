@@ -65,6 +65,7 @@ mod policy;
 mod process;
 mod quarantine;
 mod repair;
+mod sealed;
 pub mod testing;
 mod topology;
 #[cfg(feature = "ui")]

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use lapin::BasicProperties;
 
+use crate::broker::PERSISTENT;
 use crate::header::{self, Headers};
-
-const PERSISTENT: u8 = 2;
 
 /// Makes `key` of the ordered `queue` wait for the message with `token`.
 pub(crate) fn marker(queue: &str, key: &str, token: u64) -> BasicProperties {

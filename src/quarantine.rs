@@ -26,6 +26,7 @@ use crate::{Classifier, Error, Failure, HandlerError, Message, Rules, copy};
 ///     .consumer_version(env!("CARGO_PKG_VERSION"));
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Quarantine {
     exchange: Option<String>,
     routing_key: Option<String>,

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lapin::Connection;
-use lapin_poison_guard::{Class, Marked, Message, OnPoison, PoisonGuard, RetryPolicy, Rules, State, batch, decode_message, json};
+use lapin_poison_guard::{
+    Class, Marked, Message, OnPoison, PoisonGuard, RetryPolicy, Rules, State, batch, decode_message, json,
+};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;

@@ -87,7 +87,7 @@ fn select(names: &[String]) -> Result<Vec<Scenario>> {
     let suites = [
         ("headline", scenarios::headline()),
         ("latency", scenarios::latency()),
-        ("defaults", scenarios::defaults()),
+        ("limits", scenarios::limits()),
         ("poison", scenarios::poison()),
         ("features", scenarios::features()),
         ("batches", scenarios::batches()),

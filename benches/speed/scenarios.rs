@@ -47,8 +47,9 @@ pub fn latency() -> Vec<Scenario> {
 }
 
 #[rustfmt::skip]
-pub fn defaults() -> Vec<Scenario> {
+pub fn limits() -> Vec<Scenario> {
     vec![
+        run("ceiling", 200_000, &[Guard, Pipeline, NoAcks]).read(&[Rate, Cpu]),
         run("defaults-classic", 80_000, &[Guard, Pipeline]).prefetch(32),
         run("defaults-quorum", 50_000, &[Guard, Pipeline]).prefetch(32).quorum(),
     ]

@@ -15,6 +15,9 @@ use lapin::{BasicProperties, ErrorKind, ExchangeKind, Result};
 
 pub(crate) use flight::{Confirmed, Flight, MAX_IN_FLIGHT};
 
+/// The `delivery_mode` of a message that the broker writes to disk.
+pub(crate) const PERSISTENT: u8 = 2;
+
 pub(crate) const ACCESS_REFUSED: u16 = 403;
 pub(crate) const NOT_FOUND: u16 = 404;
 pub(crate) const RESOURCE_LOCKED: u16 = 405;

@@ -1,6 +1,7 @@
 //! Reads the trail of operators' actions.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -32,8 +33,8 @@ pub struct Action {
     pub id: Uuid,
     /// When it began, in Unix seconds.
     pub at: u64,
-    /// `replay`, `discard`, `edit`, `import`, `adopt` or `release`.
-    pub action: String,
+    /// What was done.
+    pub action: ActionKind,
     /// The broker's user, if the broker vouched for it.
     pub user: Option<String>,
     /// Who the program said it acted for. See [`Dlq::operator`].
@@ -53,6 +54,35 @@ pub struct Action {
     pub result: Option<String>,
 }
 
+/// The kind of an [`Action`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ActionKind {
+    /// [`Dlq::replay`]
+    Replay,
+    /// [`Dlq::discard`]
+    Discard,
+    /// [`Dlq::edit_all`]
+    Edit,
+    /// [`Dlq::import`]
+    Import,
+    /// [`Dlq::adopt`]
+    Adopt,
+    /// [`Dlq::release`]
+    Release,
+    /// One that a later release recorded.
+    #[serde(untagged)]
+    Other(String),
+}
+
+/// Its name in the trail, which is that of the CLI's command.
+impl fmt::Display for ActionKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Header {
     #[serde(flatten)]
@@ -61,8 +91,8 @@ struct Header {
 }
 
 impl Action {
-    pub(super) fn begin(action: &str, operator: &str, selection: &str, why: &str) -> Self {
-        let [action, operator, selection, why] = [action, operator, selection, why].map(Into::into);
+    pub(super) fn begin(action: ActionKind, operator: &str, selection: &str, why: &str) -> Self {
+        let [operator, selection, why] = [operator, selection, why].map(Into::into);
         let (id, at, messages, unconfirmed) = (Uuid::now_v7(), header::unix_time(), Vec::new(), Vec::new());
         Self { id, at, action, user: None, operator, why, selection, messages, unconfirmed, result: None }
     }
@@ -152,7 +182,7 @@ impl Dlq {
             let (action, body) = (&record.action, &record.envelope.body);
             let mut named = |id: Option<&str>| id?.parse().ok().filter(|id| selector.takes_id(*id));
             match record.kind {
-                "" if record.first_format && action.action == "edit" => {
+                "" if record.first_format && action.action == ActionKind::Edit => {
                     if let Some(id) = named(Some(&action.selection)) {
                         let mut entry = Entry::read(Envelope { body: body.clone(), ..Envelope::default() });
                         entry.id = id;

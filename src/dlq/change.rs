@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 use super::kind::Kind;
 use super::reader::Reader;
 use super::trail::{Trail, refused};
-use super::{Dlq, EDIT_ID, Entry, Error, Halt, Plan, REPLAY_ID, Uuid};
+use super::{Dlq, EDIT_ID, Entry, Error, Halt, Phase, Plan, REPLAY_ID, Uuid};
 use crate::broker::{Envelope, Flight, Receipt, Refusal};
 use crate::header::Lookup;
 
@@ -311,7 +311,7 @@ impl<'a> Change<'a> {
         self.outcome.unsigned += counts.unsigned;
         self.outcome.released += counts.released;
         let total = self.plan.stats.view.selected;
-        self.dlq.report("changing", total - self.left(), total);
+        self.dlq.report(Phase::Changing, total - self.left(), total);
         result.and(self.trail.confirm(done, kept).await)
     }
 }

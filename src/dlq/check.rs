@@ -13,8 +13,8 @@ use crate::topology::{self, DeadLetters, Destination};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `queue` or `exchange`; or `policy` or `binding`, for those of the queue.
-    pub kind: &'static str,
+    /// What it is about.
+    pub kind: FindingKind,
     /// Its name.
     pub name: String,
     /// The verdict.
@@ -27,6 +27,21 @@ pub struct Finding {
     pub note: Option<String>,
     /// What to do about it.
     pub fix: Option<String>,
+}
+
+/// What a [`Finding`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FindingKind {
+    /// A queue.
+    Queue,
+    /// An exchange.
+    Exchange,
+    /// The policies of the queue that it names.
+    Policy,
+    /// A binding of that queue.
+    Binding,
 }
 
 /// A verdict, from best to worst. As a number it is the exit code that monitors expect.
@@ -70,7 +85,8 @@ pub struct Overview {
 }
 
 /// Sorts by health, then by dead letters, then by all that waits.
-pub fn worst_first(rows: &mut [Overview]) {
+#[cfg(any(feature = "management", feature = "ui"))]
+pub(crate) fn worst_first(rows: &mut [Overview]) {
     rows.sort_by_cached_key(|row| {
         let waiting: u64 = [row.backlog, row.retries, row.suspects, row.parked].into_iter().flatten().sum();
         (Reverse((row.health, row.dead.unwrap_or(0), waiting)), row.queue.clone(), row.dlq.clone())
@@ -81,11 +97,11 @@ pub fn worst_first(rows: &mut [Overview]) {
 pub(super) type Purpose = Option<Destination>;
 
 impl Finding {
-    pub(super) fn new(kind: &'static str, name: &str) -> Self {
+    pub(crate) fn new(kind: FindingKind, name: &str) -> Self {
         Self { kind, name: name.into(), health: Health::Ok, ready: None, consumers: None, note: None, fix: None }
     }
 
-    pub(super) fn noted(self, health: Health, note: impl Into<String>) -> Self {
+    pub(crate) fn noted(self, health: Health, note: impl Into<String>) -> Self {
         Self { health, note: Some(note.into()), ..self }
     }
 
@@ -100,7 +116,7 @@ impl Finding {
     /// A queue, judged by what it holds.
     pub(super) fn of_queue(name: &str, to: Destination, counts: [Option<u32>; 2], max_dead: u32) -> Self {
         let [ready, consumers] = counts;
-        let finding = Self { ready, consumers, ..Self::new("queue", name) };
+        let finding = Self { ready, consumers, ..Self::new(FindingKind::Queue, name) };
         let note = match to {
             Destination::DeadLetters if ready > Some(max_dead) => "holds dead letters",
             Destination::Suspects if ready > Some(0) => "holds messages that were running when a consumer died",
@@ -113,7 +129,7 @@ impl Finding {
 
 impl Overview {
     pub(super) fn new(queue: Option<&str>, dlq: Option<&str>, guarded: bool, mut findings: Vec<Finding>) -> Self {
-        let queues = || findings.iter().filter(|finding| finding.kind == "queue");
+        let queues = || findings.iter().filter(|finding| finding.kind == FindingKind::Queue);
         let named = |name: Option<&str>| queues().find(|finding| Some(finding.name.as_str()) == name);
         let sum = |wanted: fn(Destination) -> bool| {
             let is_wanted = |finding: &&Finding| names::parse_queue(&finding.name).is_some_and(|(_, to)| wanted(to));
@@ -200,8 +216,8 @@ impl Dlq {
         let (mut findings, declared) = (Vec::new(), layout.0.objects());
         for (object, purpose) in layout.expected() {
             let (kind, name) = match &object {
-                Object::Queue { name, .. } => ("queue", name),
-                Object::Exchange { name, .. } => ("exchange", name),
+                Object::Queue { name, .. } => (FindingKind::Queue, name),
+                Object::Exchange { name, .. } => (FindingKind::Exchange, name),
                 Object::Binding { .. } => continue,
             };
             let found = match purpose {
@@ -219,8 +235,8 @@ impl Dlq {
                 Err(error) => return Err(error),
             });
         }
-        let unchecked =
-            Finding::new("policy", &layout.0.queue).noted(Health::Ok, "policies and bindings went unchecked");
+        let unchecked = Finding::new(FindingKind::Policy, &layout.0.queue)
+            .noted(Health::Ok, "policies and bindings went unchecked");
         findings.push(unchecked.fixed_by("give the management API's URL: a policy can destroy messages"));
         Ok(findings)
     }

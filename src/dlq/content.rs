@@ -92,7 +92,7 @@ impl Entry {
 
 /// The properties without what declares a compression, another charset than UTF-8 or an AMQP 1.0 value.
 fn declared_plain(old: &BasicProperties, is_text: bool) -> BasicProperties {
-    let mut headers = Headers(old.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default());
+    let mut headers = Headers::of(old);
     if body::declared_compression(old).is_some() {
         headers.remove("compression");
         headers.remove("springAutoDecompress");

@@ -3,7 +3,7 @@
 use super::change::{Change, Fate, Work};
 use super::route::{Route, Routes, origin};
 use super::trail::Trail;
-use super::{Dlq, Entry, Error, Outcome, Plan, Uuid, names};
+use super::{ActionKind, Dlq, Entry, Error, Outcome, Plan, Uuid, names};
 use crate::broker::Envelope;
 use crate::note;
 
@@ -43,7 +43,7 @@ impl Dlq {
         for origin in plan.parked.keys() {
             work.routes.to(self, origin).await?;
         }
-        let trail = self.begin("discard", &plan.filter.describe(), why).await?;
+        let trail = self.begin(ActionKind::Discard, &plan.filter.describe(), why).await?;
         Change::new(self, (&self.name, kind), plan, trail).complete(&mut work).await
     }
 
@@ -58,7 +58,7 @@ impl Dlq {
         // Any other consumer would take the note for a message.
         let route = routes.to(self, &origin).await?.filter(|route| !route.exchange.is_empty());
         let route = route.ok_or_else(|| Error::NoRoute(format!("there is no guarded queue {queue:?}")))?;
-        let trail = self.begin("release", &format!("queue={queue:?} key={key:?}"), why).await?;
+        let trail = self.begin(ActionKind::Release, &format!("queue={queue:?} key={key:?}"), why).await?;
         let sent = trail.publish(&[release(route, key, None, trail.id)]).await;
         trail.end(Outcome::default(), sent.map(|()| None)).await.map(drop)
     }

@@ -10,7 +10,7 @@ use lapin::types::{AMQPValue, is_sendable_short_string};
 use super::change::{Change, Fate, Work};
 use super::route::Route;
 use super::trail::Trail;
-use super::{Dlq, EDIT_ID, EDITS, Entry, Error, Outcome, Plan, record};
+use super::{ActionKind, Dlq, EDIT_ID, EDITS, Entry, Error, Outcome, Plan, record};
 use crate::header::{self, Headers, Lookup};
 
 type Rewrite = dyn Fn(Vec<u8>) -> BoxFuture<'static, Result<Vec<u8>, String>> + Send + Sync;
@@ -26,6 +26,7 @@ type Rewrite = dyn Fn(Vec<u8>) -> BoxFuture<'static, Result<Vec<u8>, String>> + 
 /// });
 /// ```
 #[derive(Clone, Default)]
+#[must_use]
 pub struct Edit {
     /// `None` removes the header.
     headers: Vec<(String, Option<String>)>,
@@ -71,14 +72,10 @@ impl Edit {
     /// Refuses headers that cannot be sent, and those that ids, keys, senders and routes depend on.
     pub fn check(&self) -> Result<(), Error> {
         for (name, _) in &self.headers {
-            let brokers =
-                matches!(name.as_str(), "CC" | "BCC" | "x-acquired-count" | header::DEATH | header::DELIVERY_COUNT)
-                    || name.starts_with("x-first-death-")
-                    || name.starts_with("x-last-death-");
             let problem = match name {
                 _ if name.is_empty() || !is_sendable_short_string(name) => "must have 1 to 255 bytes and no NUL",
                 _ if name.starts_with("dlq-") => "is the guard's own, and cannot be edited",
-                _ if brokers => "is the broker's own, and cannot be edited",
+                _ if header::is_brokers(name) => "is the broker's own, and cannot be edited",
                 _ if self.headers.iter().filter(|(other, _)| other == name).count() > 1 => "is given twice",
                 _ => continue,
             };
@@ -105,8 +102,7 @@ impl Edit {
                 (edited, changed) = (entry.with_content(new), true);
             }
         }
-        let mut headers =
-            Headers(edited.properties().headers().iter().flatten().map(|(k, v)| (k.clone(), v.clone())).collect());
+        let mut headers = Headers::of(edited.properties());
         for (name, text) in &self.headers {
             let old = headers.remove(name);
             let new = text.as_ref().map(|text| typed(text, old.as_ref()));
@@ -179,7 +175,7 @@ impl Dlq {
         }
         let kind = self.permit_look(&self.name).await?;
         let mut work = Editing { edit, inlet: self.inlet(kind).await?, frame_max: self.connection.frame_max() };
-        let trail = self.begin("edit", &(plan.filter.describe() + &edit.describe()), why).await?;
+        let trail = self.begin(ActionKind::Edit, &(plan.filter.describe() + &edit.describe()), why).await?;
         Change::new(self, (&self.name, kind), plan, trail).complete(&mut work).await
     }
 

@@ -7,16 +7,16 @@ use lapin::types::{AMQPValue, ShortString};
 use serde::Serialize;
 
 use super::writers::{Report, Writer};
-use super::{REPLAY_ID, REPLAYS, Uuid, names, printable, record};
+use super::{DeadLetterCause, REPLAY_ID, REPLAYS, Uuid, names, printable, record};
 use crate::broker::Envelope;
 use crate::header::{self, Headers, Lookup};
-use crate::{copy, repair};
+use crate::{Class, copy, repair};
 
 /// What a message keeps for as long as it belongs to the same work queue.
 const OF_ONE_QUEUE: [&str; 5] =
     [header::GUARD_EXCHANGE, header::FIRST_FAILURE_AT, header::ORDER_KEY, header::ORDER_TOKEN, header::ORDER_POSITION];
 
-/// The class and the reason that one of the guard's own notes is shown with.
+/// The name and the reason that one of the guard's own notes is shown with.
 const NOTE: (&str, &str) = ("GuardNote", "the guard's own record of a parked key, and no message of yours");
 
 /// A message in a dead-letter queue. What its headers do not tell is `None`. It serializes without its body.
@@ -27,12 +27,14 @@ pub struct Entry {
     pub id: Uuid,
     /// When it last failed, in Unix seconds.
     pub failed_at: Option<u64>,
-    /// Its `dlq-cause`, or else the library that wrote it (`masstransit`), or the broker's reason (`rejected`).
-    pub cause: Option<String>,
-    /// The class of the error.
-    pub class: Option<String>,
-    /// How the guard judged the error: `transient`, `non-retryable` or `unknown`.
-    pub classification: Option<String>,
+    /// Why it is here.
+    pub cause: Option<DeadLetterCause>,
+    /// Its [`Failure::name`](crate::Failure::name), or another library's exception class. It serialises as `class`,
+    /// after the header `dlq-exception-class`.
+    #[serde(rename = "class")]
+    pub error_name: Option<String>,
+    /// How the guard judged the error.
+    pub classification: Option<Class>,
     /// The error's message.
     pub reason: Option<String>,
     /// The version of the consumer that it failed in.
@@ -78,8 +80,8 @@ impl Entry {
             id: id.unwrap_or_else(|| record::fingerprint(&envelope)),
             failed_at: report.and_then(|report| report.time()).or_else(|| broker?.time()),
             cause: cause.map(Into::into),
-            class: note.map(|(class, _)| class).or_else(|| report?.class()).map(Into::into),
-            classification: properties.text(header::CLASSIFICATION).map(Into::into),
+            error_name: note.map(|(name, _)| name).or_else(|| report?.class()).map(Into::into),
+            classification: properties.text(header::CLASSIFICATION).and_then(|class| class.parse().ok()),
             reason: note
                 .map(|(_, reason)| reason)
                 .or(reason)
@@ -217,6 +219,6 @@ fn is_note(envelope: &Envelope) -> bool {
 /// Leaves out the body, the headers and the reason, which may be private.
 impl fmt::Debug for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Entry").field("id", &self.id).field("class", &self.class).finish_non_exhaustive()
+        f.debug_struct("Entry").field("id", &self.id).field("error_name", &self.error_name).finish_non_exhaustive()
     }
 }

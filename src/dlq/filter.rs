@@ -4,25 +4,35 @@ use lapin::types::{AMQPValue, ShortString};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{EDITS, Entry, Error, Uuid, record};
+use super::{DeadLetterCause, EDITS, Entry, Error, Uuid, cause, record};
+use crate::Class;
 use crate::header::Lookup;
 
 /// Selects the messages that meet every condition that is set. The default selects all.
 ///
 /// Text is compared as it is: case matters, and no character is special. Where a whole value is compared, an empty
 /// one selects the messages that have none.
+///
+/// ```
+/// use lapin_poison_guard::{Cause, dlq::Filter};
+///
+/// let redrive = Filter::default().cause(Cause::Exhausted).max_replays(3).limit(1000);
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+#[must_use]
 pub struct Filter {
     /// Any one of these ids.
     pub ids: BTreeSet<Uuid>,
     /// Or any id that starts with one of these. Each may start only one.
     pub id_prefixes: Vec<String>,
-    /// This [`Entry::class`].
-    pub class: Option<String>,
+    /// This [`Entry::error_name`].
+    #[serde(rename = "class")]
+    pub error_name: Option<String>,
     /// This [`Entry::classification`].
-    pub classification: Option<String>,
+    pub classification: Option<Class>,
     /// This [`Entry::cause`].
-    pub cause: Option<String>,
+    pub cause: Option<DeadLetterCause>,
     /// This [`Entry::consumer_version`].
     pub consumer_version: Option<String>,
     /// Failed at this Unix time or later. A message that does not tell when it failed is not selected.
@@ -56,34 +66,79 @@ pub struct Filter {
 /// A text that a filter can ask for as a whole.
 pub(super) struct Field {
     pub name: &'static str,
-    pub wanted: fn(&Filter) -> &Option<String>,
+    pub wanted: fn(&Filter) -> Option<&str>,
     pub actual: fn(&Entry) -> Option<&str>,
 }
 
 pub(super) const FIELDS: [Field; 9] = [
-    Field { name: "class", wanted: |it| &it.class, actual: |it| it.class.as_deref() },
-    Field { name: "cause", wanted: |it| &it.cause, actual: |it| it.cause.as_deref() },
-    Field { name: "classification", wanted: |it| &it.classification, actual: |it| it.classification.as_deref() },
-    Field { name: "consumer version", wanted: |it| &it.consumer_version, actual: |it| it.consumer_version.as_deref() },
-    Field { name: "queue", wanted: |it| &it.queue, actual: |it| it.queue.as_deref() },
-    Field { name: "routing key", wanted: |it| &it.routing_key, actual: |it| Some(&it.routing_key) },
+    Field { name: "class", wanted: |it| it.error_name.as_deref(), actual: |it| it.error_name.as_deref() },
+    Field { name: "cause", wanted: |it| cause::name(&it.cause), actual: |it| cause::name(&it.cause) },
+    Field {
+        name: "classification",
+        wanted: |it| it.classification.map(Class::as_str),
+        actual: |it| it.classification.map(Class::as_str),
+    },
+    Field {
+        name: "consumer version",
+        wanted: |it| it.consumer_version.as_deref(),
+        actual: |it| it.consumer_version.as_deref(),
+    },
+    Field { name: "queue", wanted: |it| it.queue.as_deref(), actual: |it| it.queue.as_deref() },
+    Field { name: "routing key", wanted: |it| it.routing_key.as_deref(), actual: |it| Some(&it.routing_key) },
     Field {
         name: "correlation id",
-        wanted: |it| &it.correlation_id,
+        wanted: |it| it.correlation_id.as_deref(),
         actual: |it| text(it.properties().correlation_id()),
     },
-    Field { name: "message id", wanted: |it| &it.message_id, actual: |it| text(it.properties().message_id()) },
-    Field { name: "type", wanted: |it| &it.message_type, actual: |it| text(it.properties().kind()) },
+    Field {
+        name: "message id",
+        wanted: |it| it.message_id.as_deref(),
+        actual: |it| text(it.properties().message_id()),
+    },
+    Field { name: "type", wanted: |it| it.message_type.as_deref(), actual: |it| text(it.properties().kind()) },
 ];
 
 fn text(property: &Option<ShortString>) -> Option<&str> {
     property.as_ref().map(ShortString::as_str)
 }
 
+macro_rules! setters {
+    ($($name:ident: $type:ty),*) => {$(
+        #[doc = concat!("Sets [`", stringify!($name), "`](field@Self::", stringify!($name), ").")]
+        pub fn $name(self, $name: $type) -> Self {
+            Self { $name: Some($name.into()), ..self }
+        }
+    )*};
+}
+
 impl Filter {
+    setters! {
+        error_name: impl Into<String>, classification: Class, cause: impl Into<DeadLetterCause>,
+        consumer_version: impl Into<String>, since: u64, until: u64, queue: impl Into<String>,
+        routing_key: impl Into<String>, correlation_id: impl Into<String>, message_id: impl Into<String>,
+        message_type: impl Into<String>, max_replays: u64, reason: impl Into<String>, body: impl Into<String>, limit: u64
+    }
+
+    /// Adds to the [`ids`](field@Self::ids).
+    pub fn ids(mut self, ids: impl IntoIterator<Item = Uuid>) -> Self {
+        self.ids.extend(ids);
+        self
+    }
+
+    /// Sets [`unedited`](field@Self::unedited).
+    pub fn unedited(self, unedited: bool) -> Self {
+        Self { unedited, ..self }
+    }
+
+    /// Adds to the [`headers`](field@Self::headers).
+    pub fn header(mut self, name: &str, value: Option<&str>) -> Self {
+        self.headers.push((name.into(), value.map(Into::into)));
+        self
+    }
+
     /// Selects by one id.
     pub fn id(id: Uuid) -> Self {
-        Self { ids: [id].into(), ..Self::default() }
+        Self::default().ids([id])
     }
 
     /// Also selects an id as a person gives it: whole, or its start.
@@ -105,7 +160,7 @@ impl Filter {
     /// Whether a message is selected, when `selected` others have been.
     pub(super) fn takes(&self, entry: &Entry, selected: u64) -> bool {
         let is = |field: &Field| {
-            (field.wanted)(self).as_deref().is_none_or(|wanted| wanted == (field.actual)(entry).unwrap_or_default())
+            (field.wanted)(self).is_none_or(|wanted| wanted == (field.actual)(entry).unwrap_or_default())
         };
         self.limit.is_none_or(|limit| selected < limit)
             && (!self.names_ids() || self.has_id(entry.id))

@@ -6,15 +6,27 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::{AuditStorage, Error, record};
-use crate::RetryPolicy;
 use crate::broker::Object;
 use crate::topology::{self, DeadLetters, Destination, Topology};
+use crate::{PoisonGuard, Quarantine, RetryPolicy};
 
 /// High enough to keep most other policies off the guard's queues.
 pub(super) const GUARD_PRIORITY: i32 = 100;
 
-/// The queues and exchanges around a work queue. Give it the settings that the guard has.
+/// The queues and exchanges around a work queue, to provision or to check.
+///
+/// ```
+/// use lapin_poison_guard::{Message, PoisonGuard, Quarantine, dlq::Layout};
+///
+/// let guard = PoisonGuard::new(async |_: Message| anyhow::Ok(())).quarantine(Quarantine::drop_and_count());
+/// let definitions = Layout::of(&guard, "metrics")?.definitions("/")?;
+/// assert!(!definitions.to_string().contains("metrics.dlq"));
+/// # anyhow::Ok(())
+/// ```
+///
+/// The setters are for a tool that has no guard at hand.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Layout(pub(super) Topology, pub(super) AuditStorage);
 
 /// A RabbitMQ policy.
@@ -50,6 +62,11 @@ pub struct Role {
 }
 
 impl Layout {
+    /// What `guard` needs to consume `queue`. It fails on a setting that would keep the guard from starting.
+    pub fn of<E>(guard: &PoisonGuard<E>, queue: &str) -> Result<Self, Error> {
+        Ok(Self(guard.topology(queue)?, AuditStorage::default()))
+    }
+
     /// The layout of a guard with default settings.
     pub fn new(queue: &str) -> Self {
         Self(Topology::new(queue), AuditStorage::default()).retry(&RetryPolicy::default())
@@ -73,10 +90,10 @@ impl Layout {
         self
     }
 
-    /// Quarantines to an exchange that you have, so that there is no DLQ of the guard's.
-    pub fn dead_letter_exchange(mut self, name: &str, routing_key: Option<&str>) -> Self {
-        self.0.dead_letters = DeadLetters::Exchange { name: name.into(), routing_key: routing_key.map(Into::into) };
-        self
+    /// Has the guard's own DLQ only if this quarantine does. It fails if the quarantine's settings conflict.
+    pub fn quarantine(mut self, quarantine: &Quarantine) -> Result<Self, Error> {
+        self.0.dead_letters = quarantine.dead_letters()?;
+        Ok(self)
     }
 
     /// Keeps the audit trail in this type of queue.
@@ -170,13 +187,14 @@ impl Layout {
         let (topology, dlq) = (&self.0, self.dlq());
         let (dlx, _) = topology.route(Destination::DeadLetters, "");
         let dlx = if dlx.is_empty() { "amq.default".into() } else { dlx.into() };
+        let dlx = Some(dlx).filter(|_| topology.dead_letters != DeadLetters::Dropped);
         let consumed = [Destination::Work, Destination::Suspects].into_iter();
         let consumed = consumed.chain(topology.ordered.then_some(Destination::Parked)).map(|to| topology.queue_of(to));
         // Since RabbitMQ 4.2.7, asking whether a name exists takes some permission on it. These are the harmless ones:
         // write on a queue and read on an exchange allow only a binding.
         let delays = topology.delays.iter().map(|delay| topology.queue_of(Destination::Delay(*delay)));
         let read = [dlq.clone(), topology::audit(&dlq)];
-        let published = [topology.guard_exchange(), dlx].into_iter().chain(self.has_dlq().then(|| dlq.clone()));
+        let published = [topology.guard_exchange()].into_iter().chain(dlx).chain(self.has_dlq().then(|| dlq.clone()));
         let changed = [topology.guard_exchange(), topology::inlet(&dlq), topology::audit(&dlq), topology.queue.clone()];
         let mut roles = vec![
             Role { name: "consumer", write: pattern(published.chain(delays.clone())), read: pattern(consumed) },

@@ -9,13 +9,14 @@
 //!
 //! async fn replay_timeouts(uri: &str) -> Result<u64, Error> {
 //!     let dlq = Dlq::connect(uri, "orders.dlq").await?;
-//!     let plan = dlq.plan(Filter { class: Some("Timeout".into()), ..Filter::default() }).await?;
+//!     let plan = dlq.plan(Filter::default().error_name("Timeout")).await?;
 //!     let outcome = dlq.replay(plan, &Replay::default(), "the database is back").await?;
 //!     Ok(outcome.changed)
 //! }
 //! ```
 
 mod audit;
+pub(crate) mod cause;
 mod change;
 mod check;
 mod content;
@@ -52,10 +53,12 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 pub use uuid::Uuid;
 
-pub use audit::Action;
+pub use audit::{Action, ActionKind};
+pub use cause::DeadLetterCause;
 pub use change::{Outcome, Skipped};
-pub use check::{Finding, Health, Overview, worst_first};
-pub use content::format_body;
+#[cfg(any(feature = "management", feature = "ui"))]
+pub(crate) use check::worst_first;
+pub use check::{Finding, FindingKind, Health, Overview};
 pub use edit::Edit;
 pub use entry::Entry;
 pub use error::Error;
@@ -65,15 +68,22 @@ pub use layout::{Layout, Policy, Role};
 pub use management::{Management, Protection};
 pub use plan::Plan;
 pub use replay::{Canary, Halt, Replay};
-pub use select::{Selector, Unmatched};
+pub use select::Unmatched;
 pub use stats::{Arrivals, Group, Stats};
-pub use text::{explain, format_time, parse_moment, parse_time, printable, printable_lines, without_passwords};
+pub use text::{parse_time, printable};
 pub use trail::AuditStorage;
+// For the CLI, which is a crate of its own. They are no part of the API.
+#[doc(hidden)]
+pub use {
+    content::format_body,
+    text::{explain, format_time, parse_moment, printable_lines, without_passwords},
+};
 
 use crate::Endpoint;
 use crate::broker::{ACCESS_REFUSED, Connection, Object, PRECONDITION_FAILED, QueueState, reply_code};
 use crate::topology::is_absent;
 use reader::Reader;
+use select::Selector;
 
 /// How often the message was replayed.
 const REPLAYS: &str = "dlq-replays";
@@ -84,7 +94,19 @@ const EDITS: &str = "dlq-edits";
 /// The [`Action::id`] of its last edit.
 const EDIT_ID: &str = "dlq-edit-id";
 
-type Progress = dyn Fn(&'static str, u64, u64) + Send + Sync;
+type Progress = dyn Fn(Phase, u64, u64) + Send + Sync;
+
+/// The work that [`Dlq::on_progress`] tells of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Messages are read.
+    Reading,
+    /// Messages are replayed, edited, discarded or added.
+    Changing,
+    /// A replay waits for its canaries to come back. It counts seconds.
+    Watching,
+}
 
 /// A dead-letter queue, and a connection to its broker. Clones share the connection.
 #[derive(Clone)]
@@ -150,7 +172,7 @@ impl Dlq {
     }
 
     /// Calls `progress` now and then with the work at hand, how much of it is done, and how much there is.
-    pub fn on_progress(mut self, progress: impl Fn(&'static str, u64, u64) + Send + Sync + 'static) -> Self {
+    pub fn on_progress(mut self, progress: impl Fn(Phase, u64, u64) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(progress);
         self
     }
@@ -280,7 +302,7 @@ impl Dlq {
         Ok(present(self.connection.channel().await?.find_exchange(name).await)?.is_some())
     }
 
-    fn report(&self, work: &'static str, done: u64, total: u64) {
+    fn report(&self, work: Phase, done: u64, total: u64) {
         (self.progress)(work, done, total);
     }
 }

@@ -13,7 +13,7 @@ use lapin::types::FieldTable;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::kind::Kind;
-use super::{Dlq, Entry, Error, View};
+use super::{Dlq, Entry, Error, Phase, View};
 use crate::broker::acks::AckWindow;
 use crate::broker::{Channel, Deliveries, QueueState, Receipt};
 
@@ -84,7 +84,7 @@ impl<'a> Reader<'a> {
         let overlap = kind == Kind::Guards && limit.is_none();
         let unread = u64::from(state.ready).min(limit.unwrap_or(u64::MAX));
         let view = View { complete: state.consumers == 0, ..View::default() };
-        dlq.report("reading", 0, unread);
+        dlq.report(Phase::Reading, 0, unread);
         let (windows, ahead, limited, total) = (Vec::new(), sizes.into_iter(), limit.is_some(), unread);
         Ok(Self { dlq, queue, control, windows, spare: None, overlap, limited, total, unread, ahead, view })
     }
@@ -152,7 +152,7 @@ impl<'a> Reader<'a> {
         window.bytes += u64::from(entry.weight());
         self.view.seen += 1;
         if self.view.seen.is_multiple_of(256) {
-            self.dlq.report("reading", self.view.seen, self.total);
+            self.dlq.report(Phase::Reading, self.view.seen, self.total);
         }
         Ok(Some((delivery.receipt, entry)))
     }

@@ -15,7 +15,7 @@ use crate::header::{self, Headers, Lookup};
 use crate::repair;
 
 /// These change with each look.
-const VOLATILE: [&str; 2] = [header::DELIVERY_COUNT, "x-acquired-count"];
+const VOLATILE: [&str; 2] = [header::DELIVERY_COUNT, header::ACQUIRED_COUNT];
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a JSON object, as `export` writes them")]

@@ -11,12 +11,14 @@ use super::change::{Change, Fate, Work};
 use super::kind::Kind;
 use super::route::{Origin, Route, Routes, origin};
 use super::trail::Trail;
-use super::{Dlq, Entry, Error, Filter, Outcome, Plan, REPLAY_ID, names};
+use super::{ActionKind, Dlq, Entry, Error, Filter, Outcome, Phase, Plan, REPLAY_ID, names};
 use crate::RetryPolicy;
 use crate::topology::{Destination, Topology};
 
 /// How to replay. The default is all at once, each message to the queue that it failed in.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+#[must_use]
 pub struct Replay {
     /// At most this many messages a second.
     pub rate: Option<NonZeroU32>,
@@ -26,8 +28,26 @@ pub struct Replay {
     pub to: Option<String>,
 }
 
+impl Replay {
+    /// Sets the [`rate`](field@Self::rate).
+    pub fn rate(self, rate: NonZeroU32) -> Self {
+        Self { rate: Some(rate), ..self }
+    }
+
+    /// Sets the [`canary`](field@Self::canary).
+    pub fn canary(self, count: NonZeroU32, watch: Duration) -> Self {
+        Self { canary: Some(Canary { count, watch }), ..self }
+    }
+
+    /// Sets the queue to send all [`to`](field@Self::to).
+    pub fn to(self, queue: impl Into<String>) -> Self {
+        Self { to: Some(queue.into()), ..self }
+    }
+}
+
 /// The first messages of a replay.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Canary {
     /// How many to send.
     pub count: NonZeroU32,
@@ -135,7 +155,7 @@ impl Dlq {
         let mut work = Replaying { dlq: self, to: replay.to.as_ref(), routes: Routes::default() };
         let routes = work.check(&plan).await?;
         let to = replay.to.as_ref().map(|queue| format!(" to={queue:?}")).unwrap_or_default();
-        let trail = self.begin("replay", &(plan.filter.describe() + &to), why).await?;
+        let trail = self.begin(ActionKind::Replay, &(plan.filter.describe() + &to), why).await?;
         let id = trail.id.to_string();
         let mut change = Change::new(self, (&self.name, kind), plan, trail);
         change.rate = replay.rate;
@@ -182,7 +202,7 @@ impl Dlq {
         routes: &[Route],
         waiting: Vec<(String, u32)>,
     ) -> Result<Option<Halt>, Error> {
-        let ours = Filter { headers: vec![(REPLAY_ID.into(), Some(replay.into()))], ..Filter::default() };
+        let ours = Filter::default().header(REPLAY_ID, Some(replay));
         let mut backlogs: Vec<_> = routes.iter().map(Route::queue).collect();
         // Where a look may cost a delivery, there is only the one at the end.
         let harmless = kind != Kind::Unknown;
@@ -195,7 +215,7 @@ impl Dlq {
                 return Ok(Some(Halt::Stopped));
             }
             let over = start.elapsed() >= time;
-            self.report("watching", start.elapsed().as_secs(), time.as_secs());
+            self.report(Phase::Watching, start.elapsed().as_secs(), time.as_secs());
             let mut halt = None;
             for queue in std::mem::take(&mut backlogs) {
                 if self.depth(queue).await? > 0 {

@@ -54,7 +54,7 @@ impl fmt::Display for Unmatched {
 
 /// A [`Filter`] at work on the messages of one queue, in their order.
 #[derive(Debug)]
-pub struct Selector<'a> {
+pub(super) struct Selector<'a> {
     filter: &'a Filter,
     selected: u64,
     seen: bool,
@@ -67,9 +67,9 @@ pub struct Selector<'a> {
 
 impl<'a> Selector<'a> {
     /// Starts at the head of the queue.
-    pub fn new(filter: &'a Filter) -> Self {
-        let missing = |field, wanted: &String| Unmatched { field, wanted: wanted.clone(), ..Unmatched::default() };
-        let fields = FIELDS.map(|field| Some(missing(field.name.into(), (field.wanted)(filter).as_ref()?)));
+    pub(super) fn new(filter: &'a Filter) -> Self {
+        let missing = |field, wanted: &str| Unmatched { field, wanted: wanted.into(), ..Unmatched::default() };
+        let fields = FIELDS.map(|field| Some(missing(field.name.into(), (field.wanted)(filter)?)));
         let headers = filter.headers.iter().map(|(name, value)| match value {
             Some(value) => Some(missing(format!("header {name:?} with the value"), value)),
             None => Some(missing("header".into(), name)),
@@ -78,7 +78,7 @@ impl<'a> Selector<'a> {
     }
 
     /// Whether the next message is selected.
-    pub fn takes(&mut self, entry: &Entry) -> bool {
+    pub(super) fn takes(&mut self, entry: &Entry) -> bool {
         self.takes_id(entry.id);
         if self.selected == 0 {
             self.compare(entry);
@@ -121,7 +121,7 @@ impl<'a> Selector<'a> {
     }
 
     /// If nothing was selected, the values that no message has. It fails if a prefix starts more than one id.
-    pub fn finish(self) -> Result<Vec<Unmatched>, Error> {
+    pub(super) fn finish(self) -> Result<Vec<Unmatched>, Error> {
         if let Some((prefix, ids)) = self.ids.into_iter().find(|(_, ids)| ids.len() > 1) {
             return Err(Error::Ambiguous { prefix: prefix.into(), ids: ids.into_iter().collect() });
         }

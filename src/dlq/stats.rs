@@ -1,8 +1,9 @@
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::{Entry, View};
+use super::{DeadLetterCause, Entry, View, cause};
 
 /// The selected messages, grouped by how they failed.
 #[derive(Clone, Debug, Default)]
@@ -14,19 +15,20 @@ pub struct Stats {
     seconds: BTreeMap<u64, u64>,
 }
 
-/// Class, cause and version.
-type Key = [Option<String>; 3];
+/// The error's name, the cause and the version.
+type Key = (Option<String>, Option<DeadLetterCause>, Option<String>);
 
-/// Messages with the same class, cause and consumer version.
+/// Messages with the same error name, cause and consumer version.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Group {
     /// How many there are.
     pub count: u64,
-    /// Their [`Entry::class`].
-    pub class: Option<String>,
+    /// Their [`Entry::error_name`].
+    #[serde(rename = "class")]
+    pub error_name: Option<String>,
     /// Their [`Entry::cause`].
-    pub cause: Option<String>,
+    pub cause: Option<DeadLetterCause>,
     /// Their [`Entry::consumer_version`].
     pub consumer_version: Option<String>,
     /// The earliest failure, in Unix seconds.
@@ -51,13 +53,16 @@ pub struct Arrivals {
 
 impl Stats {
     pub(super) fn add(&mut self, entry: &Entry) {
-        let Entry { class, cause, consumer_version, reason, .. } = entry;
+        let Entry { error_name, cause, consumer_version, reason, .. } = entry;
         let failed_at = entry.failed_at;
-        let group = self.groups.entry([class, cause, consumer_version].map(Clone::clone)).or_insert_with_key(|key| {
-            let [class, cause, consumer_version] = key.clone();
-            let sample_reason = reason.as_ref().map(|reason| reason.chars().take(500).collect());
-            Group { class, cause, consumer_version, sample_reason, ..Group::default() }
-        });
+        let group = self
+            .groups
+            .entry((error_name.clone(), cause.clone(), consumer_version.clone()))
+            .or_insert_with_key(|key| {
+                let (error_name, cause, consumer_version) = key.clone();
+                let sample_reason = reason.as_ref().map(|reason| reason.chars().take(500).collect());
+                Group { error_name, cause, consumer_version, sample_reason, ..Group::default() }
+            });
         group.count += 1;
         if let Some(time) = failed_at {
             group.first_seen = Some(group.first_seen.map_or(time, |first| first.min(time)));
@@ -68,9 +73,11 @@ impl Stats {
 
     /// The groups, largest first.
     pub fn groups(&self) -> Vec<&Group> {
-        let mut groups: Vec<_> = self.groups.iter().collect();
-        groups.sort_unstable_by_key(|(key, group)| (std::cmp::Reverse(group.count), *key));
-        groups.into_iter().map(|(_, group)| group).collect()
+        let mut groups: Vec<_> = self.groups.values().collect();
+        groups.sort_unstable_by_key(|it| {
+            (Reverse(it.count), &it.error_name, cause::name(&it.cause), &it.consumer_version)
+        });
+        groups
     }
 
     /// The failures over time, in at most `spans` spans. `None` if no message tells when it failed.

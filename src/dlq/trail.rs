@@ -7,8 +7,8 @@ use bytes::Bytes;
 use lapin::BasicProperties;
 use lapin::types::{ShortString, is_sendable_short_string};
 
-use super::{Action, Dlq, Entry, Error, Halt, Outcome, Uuid, explain};
-use crate::broker::{Channel, Connection, Envelope, PRECONDITION_FAILED, Refusal, reply_code};
+use super::{Action, ActionKind, Dlq, Entry, Error, Halt, Outcome, Uuid, explain};
+use crate::broker::{Channel, Connection, Envelope, PERSISTENT, PRECONDITION_FAILED, Refusal, reply_code};
 use crate::header::Headers;
 use crate::topology;
 
@@ -64,7 +64,7 @@ pub(super) struct Trail {
 
 impl Dlq {
     /// Records the start of an action. Nothing may change unless this succeeds.
-    pub(super) async fn begin(&self, action: &str, selection: &str, why: &str) -> Result<Trail, Error> {
+    pub(super) async fn begin(&self, action: ActionKind, selection: &str, why: &str) -> Result<Trail, Error> {
         if why.len() > LONGEST_TEXT {
             return Err(crate::Error::Setting(format!("the reason is longer than {LONGEST_TEXT} bytes")).into());
         }
@@ -79,7 +79,7 @@ impl Dlq {
 
         let action = Action::begin(action, cut(&self.operator), cut(selection), why);
         let headers = Headers::default().set_text(ACTION, &action.to_header()).take();
-        let unsigned = BasicProperties::default().with_delivery_mode(2).with_headers(headers);
+        let unsigned = BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(headers);
         let first = Envelope { exchange: name.into(), properties: unsigned.clone(), ..Envelope::default() };
         let (connection, channel) = (self.connection.clone(), self.connection.channel().await?);
         let mut trail = Trail { id: action.id, connection, channel, first, user_ids: HashMap::new() };

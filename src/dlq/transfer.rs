@@ -8,7 +8,7 @@ use super::file::Messages;
 use super::kind::Kind;
 use super::route::Route;
 use super::trail::{Trail, refused};
-use super::{Dlq, Entry, Error, Filter, Halt, Outcome, Plan, Selector, Stats, Uuid, View};
+use super::{ActionKind, Dlq, Entry, Error, Filter, Halt, Outcome, Phase, Plan, Selector, Stats, Uuid, View};
 use crate::broker::{Envelope, Refusal};
 use crate::topology;
 
@@ -81,7 +81,7 @@ impl Dlq {
                 "another reader holds messages, which would be imported twice; try again".into(),
             ));
         }
-        let mut trail = self.begin("import", &filter.describe(), why).await?;
+        let mut trail = self.begin(ActionKind::Import, &filter.describe(), why).await?;
 
         let (mut messages, mut selector) = (Messages::new(input, filing.frame_max), Selector::new(filter));
         let mut next_batch = || {
@@ -108,7 +108,7 @@ impl Dlq {
                     return Ok((!batch.is_empty()).then_some(Halt::Stopped));
                 }
                 self.add(&batch, &filing, &mut trail, &mut outcome).await?;
-                self.report("changing", outcome.changed, total);
+                self.report(Phase::Changing, outcome.changed, total);
             }
         };
         let result = import.await;
@@ -155,7 +155,7 @@ impl Dlq {
             return Ok(Outcome::default());
         }
         let (kind, mut filing) = (self.kind(source).await?, self.create().await?);
-        let trail = self.begin("adopt", &format!("from={source:?} {}", filter.describe()), why).await?;
+        let trail = self.begin(ActionKind::Adopt, &format!("from={source:?} {}", filter.describe()), why).await?;
         let mut change = Change::new(self, (source, kind), Plan::unseen(filter.clone(), total), trail);
         change.blind = filter.only_limits();
         change.complete(&mut filing).await

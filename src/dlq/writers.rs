@@ -96,7 +96,7 @@ static WRITERS: [Writer; 7] = [
 ];
 
 /// The fields of an `x-death` entry.
-pub(super) static BROKER: Writer = Writer {
+static BROKER: Writer = Writer {
     name: "rabbitmq",
     reason: "reason",
     queue: "queue",

@@ -3,12 +3,20 @@
 use std::error::Error;
 use std::fmt;
 use std::io;
+use std::str::FromStr;
+
+use serde::Serialize;
 
 use super::mark::Mark;
 use super::{DecodeError, chain};
+use crate::Error::Setting;
+use crate::sealed::Sealed;
 
-/// What kind of error a handler met.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Whether another attempt can help after an error. There will be no further classes.
+///
+/// It is the `dlq-classification` header. What the error is called is [`Failure::name`](crate::Failure::name).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Class {
     /// The message is at fault. It is quarantined at once.
     NonRetryable,
@@ -32,6 +40,15 @@ impl Class {
 impl fmt::Display for Class {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
+    }
+}
+
+impl FromStr for Class {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let found = [Self::NonRetryable, Self::Transient, Self::Unknown].into_iter().find(|it| it.as_str() == text);
+        found.ok_or_else(|| Setting(format!("{text:?} is not non-retryable, transient or unknown")))
     }
 }
 
@@ -73,6 +90,7 @@ type Rule = Box<dyn Fn(&(dyn Error + 'static)) -> Option<Class> + Send + Sync>;
 /// assert_eq!(rules.classify(&"x".parse::<u8>().unwrap_err()), Class::NonRetryable);
 /// ```
 #[derive(Default)]
+#[must_use]
 pub struct Rules(Vec<Rule>);
 
 impl Rules {
@@ -139,14 +157,14 @@ fn is_outage(error: &(dyn Error + 'static)) -> bool {
 /// What [`PoisonGuard::classifier`](crate::PoisonGuard::classifier) takes: a [`Classifier`], or a closure over the
 /// handler's own error type `E`.
 ///
-/// `Kind` only keeps the two implementations apart, and is always inferred.
+/// It is sealed. `Kind` only keeps the two implementations apart, and is always inferred.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot classify errors of type `{E}`",
     note = "use `Rules`, a type that implements `Classifier`, or a closure whose parameter is annotated: \
             `|error: &{E}| -> Class` or `|error: &(dyn Error + 'static)| -> Class`",
     note = "to judge an error that `{E}` wraps, use `Rules::new().when(|error: &Inner| .., class)`"
 )]
-pub trait IntoClassifier<E, Kind>: Send + Sync + 'static {
+pub trait IntoClassifier<E, Kind>: Sealed<Kind> + Send + Sync + 'static {
     /// `own` is absent if the body did not decode, so that the handler never ran.
     #[doc(hidden)]
     fn judge(&self, own: Option<&E>, error: &(dyn Error + 'static)) -> Class;
@@ -159,6 +177,9 @@ pub enum OfAnyError {}
 #[doc(hidden)]
 #[derive(Debug)]
 pub enum OfOwnError {}
+
+impl<C> Sealed<OfAnyError> for C {}
+impl<F> Sealed<OfOwnError> for F {}
 
 impl<E, C: Classifier + Send + Sync + 'static> IntoClassifier<E, OfAnyError> for C {
     fn judge(&self, _: Option<&E>, error: &(dyn Error + 'static)) -> Class {

@@ -6,17 +6,18 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use super::Class;
+use crate::sealed::Sealed;
 
 /// An error that a handler may return: any [`Error`], or `anyhow::Error`, `eyre::Report` or
 /// `Box<dyn Error + Send + Sync>`.
 ///
-/// `Kind` only keeps the two implementations apart, and is always inferred.
+/// It is sealed. `Kind` only keeps the two implementations apart, and is always inferred.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a handler's error",
     note = "use a type that implements `std::error::Error + Send + Sync`, `anyhow::Error`, `eyre::Report` or \
             `Box<dyn Error + Send + Sync>`"
 )]
-pub trait HandlerError<Kind>: fmt::Debug + Send + Sync + 'static {
+pub trait HandlerError<Kind>: Sealed<Kind> + fmt::Debug + Send + Sync + 'static {
     /// The error itself, where downcasts can see it.
     fn as_error(&self) -> &(dyn Error + 'static);
 }
@@ -28,6 +29,9 @@ pub enum Plain {}
 #[doc(hidden)]
 #[derive(Debug)]
 pub enum Boxed {}
+
+impl<E> Sealed<Plain> for E {}
+impl<E> Sealed<Boxed> for E {}
 
 impl<E: Error + Send + Sync + 'static> HandlerError<Plain> for E {
     fn as_error(&self) -> &(dyn Error + 'static) {
@@ -44,7 +48,7 @@ where
     }
 }
 
-/// Marks the error of a `Result`, so that no classifier has to guess.
+/// Marks the error of a `Result`, so that no classifier has to guess. It is sealed.
 ///
 /// ```
 /// use lapin_poison_guard::{Message, ResultExt};
@@ -55,7 +59,7 @@ where
 ///     Ok(())
 /// }
 /// ```
-pub trait ResultExt<T, Kind> {
+pub trait ResultExt<T, Kind>: Sealed<Marks> {
     /// Another attempt cannot help: quarantine the message now.
     fn non_retryable(self) -> Result<T, Marked>;
 
@@ -70,6 +74,11 @@ pub trait ResultExt<T, Kind> {
     /// there yet. [`RetryPolicy`](crate::RetryPolicy) limits the total wait. See also [`Marked::snooze`].
     fn snooze(self, wait: Duration) -> Result<T, Marked>;
 }
+
+#[derive(Debug)]
+pub enum Marks {}
+
+impl<T, E> Sealed<Marks> for Result<T, E> {}
 
 impl<T, Kind: 'static, E: HandlerError<Kind>> ResultExt<T, Kind> for Result<T, E> {
     fn non_retryable(self) -> Result<T, Marked> {
@@ -105,6 +114,8 @@ pub(super) struct Mark {
 enum Erased {}
 
 struct Holder<E>(E, fn(&E) -> &(dyn Error + 'static));
+
+impl<E> Sealed<Erased> for Holder<E> {}
 
 impl<E: fmt::Debug + Send + Sync + 'static> HandlerError<Erased> for Holder<E> {
     fn as_error(&self) -> &(dyn Error + 'static) {

@@ -10,6 +10,8 @@ use std::error::Error;
 use std::time::Duration;
 use std::{fmt, io, iter};
 
+use serde::Serialize;
+
 pub(crate) use classify::OfAnyError;
 pub use classify::{Class, Classifier, IntoClassifier, Rules};
 pub use decode_error::DecodeError;
@@ -19,7 +21,8 @@ use crate::header::{self, Lookup};
 use describe::{DETAIL_CHARS, REASON_CHARS, bounded};
 
 /// Why a message was given up on. It is the `dlq-cause` header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Cause {
     /// Its error was of the class [`Class::NonRetryable`].
@@ -28,7 +31,7 @@ pub enum Cause {
     Exhausted,
     /// The handler, or other code of yours, panicked on it.
     Panic,
-    /// The process died twice while running it alone.
+    /// The process died on its last chance, a run with no other handler beside it.
     Crash,
     /// Its body is over the size limit, as it came or once decompressed.
     TooLarge,
@@ -48,6 +51,10 @@ impl Cause {
         Self::Undecodable,
         Self::Expired,
     ];
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|cause| cause.as_str() == name)
+    }
 
     /// The name used in headers, logs and metrics.
     pub fn as_str(self) -> &'static str {
@@ -138,7 +145,7 @@ impl Failure {
     /// Reads back what a quarantined copy says.
     pub(crate) fn of_headers(headers: &impl Lookup) -> Self {
         let text = |name| headers.text(name).unwrap_or_default();
-        let cause = Cause::ALL.into_iter().find(|cause| cause.as_str() == text(header::CAUSE));
+        let cause = Cause::named(text(header::CAUSE));
         let reason = text(header::FAILURE_REASON);
         let reason = format_args!("{reason}");
         let mut failure = Self::new(cause.unwrap_or(Cause::Exhausted), text(header::EXCEPTION_CLASS), reason);

@@ -15,6 +15,7 @@ use super::{consume, wrap};
 use crate::failure::OfAnyError;
 use crate::observe::{HookFn, Observer};
 use crate::process::{Process, ThisProcess};
+use crate::topology::Topology;
 use crate::{
     Control, Endpoint, Error, Event, Handler, HandlerError, IntoClassifier, Message, Quarantine, RetryPolicy, Rules,
     Status, Summary,
@@ -232,8 +233,9 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
 
     /// Consumes `queue` until [`shutdown_on`](Self::shutdown_on) fires. `broker` is a URI or an [`Endpoint`].
     ///
-    /// It opens two connections, so that a broker alarm cannot stall its acks, and restores them when they drop. It
-    /// declares a missing `queue` as a quorum queue, and leaves an existing one as it is.
+    /// It opens two connections, so that a broker alarm cannot stall its acks, and restores them when they drop.
+    /// Guards can [share them](Endpoint::guards_per_connection). It declares a missing `queue` as a quorum queue, and
+    /// leaves an existing one as it is.
     ///
     /// # Errors
     /// At start-up: a bad setting, password, vhost, permission or name, at once, or a broker that cannot be reached
@@ -278,6 +280,12 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
         let context = Context::new(settings, queue, process)?;
         let observer = Observer::new(queue, context.meters.clone(), hook, control.1);
         Ok((Run::new(context, Arc::new(handler), observer, control.2), shutdown))
+    }
+}
+
+impl<E> PoisonGuard<E> {
+    pub(crate) fn topology(&self, queue: &str) -> Result<Topology, Error> {
+        self.settings.topology(queue)
     }
 }
 

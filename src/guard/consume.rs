@@ -36,9 +36,9 @@ pub(super) async fn sessions(run: &mut Run, mut endpoint: Endpoint) -> Result<()
                 run.observer.summary().reconnects += u64::from(std::mem::take(&mut lost));
                 run.announce();
                 let (began, handled) = (Instant::now(), run.observer.summary().handled);
-                let (connection, publisher) = (consumer.connection.clone(), consumer.publisher.clone());
-                let result = Driver::run(run, consumer, deliveries).await;
-                let _blocked = timeout(CLOSING, async { tokio::join!(publisher.close(), connection.close()) }).await;
+                let result = Driver::run(run, consumer.clone(), deliveries).await;
+                let closing = async { tokio::join!(consumer.publisher.close(), consumer.connection.close()) };
+                let _blocked = timeout(CLOSING, closing).await;
                 if began.elapsed() > STABLE || run.observer.summary().handled > handled {
                     backoff = Backoff::default();
                 }
@@ -69,10 +69,8 @@ pub(super) async fn sessions(run: &mut Run, mut endpoint: Endpoint) -> Result<()
 async fn open(run: &mut Run, endpoint: &Endpoint, again: bool) -> Result<Option<(Consumer, Deliveries)>, Error> {
     let context = run.context.clone();
     let set_up = async {
-        let name =
-            |role| format!("poison-guard {} {role} on {}", context.topology.queue, context.settings.quarantine.host());
-        let (connection, publisher) =
-            tokio::try_join!(endpoint.connect_as(name("consumer")), endpoint.connect_as(name("publisher")))?;
+        let host = context.settings.quarantine.host();
+        let [connection, publisher] = endpoint.connect_guard(&context.topology.queue, host).await?;
         let start = if again { Start::Again } else { Start::Consume { publisher: &*publisher } };
         let set_up = context.topology.start(&*connection, start).await?;
         let consumer =

@@ -8,6 +8,9 @@ const DEFAULT: Duration = Duration::from_secs(1800);
 /// A delivery that is younger than this was not timed out.
 const SHORTEST: Duration = Duration::from_secs(1);
 
+/// The broker's words, as it closes the channel.
+const BEFORE_LIMIT: &str = "timed out. Timeout value used: ";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum ConsumerTimeout {
     Assumed,
@@ -17,9 +20,14 @@ pub(super) enum ConsumerTimeout {
 }
 
 impl ConsumerTimeout {
+    /// Whether the broker closed a channel for it. RabbitMQ 4.3 may name no limit then.
+    pub fn caused(error: &lapin::Error) -> bool {
+        error.to_string().contains(BEFORE_LIMIT)
+    }
+
     /// Reads the limit from the error with which the broker closed a channel.
     pub fn named_in(error: &lapin::Error) -> Option<Duration> {
-        let millis = error.to_string().split_once("Timeout value used: ")?.1.split_once(" ms")?.0.parse().ok()?;
+        let millis = error.to_string().split_once(BEFORE_LIMIT)?.1.split_once(" ms")?.0.parse().ok()?;
         Some(Duration::from_millis(millis)).filter(|limit| !limit.is_zero())
     }
 

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::acks::{Acks, Outlook};
 use super::backlog::Demand;
 use super::decide::{Action, Decide, crash};
+use super::isolation::Request;
 use super::job::{Intake, Job, Source};
 use super::link::{Consumer, Link, Reply, task_failed};
 use super::monitor::{Monitor, Question, QueueDepths};
@@ -454,10 +455,12 @@ impl<'r> Driver<'r> {
                     self.send_acks(true);
                     self.link.barrier();
                 }
-                scheduler::Action::Fetch => self.link.fetch(self.scheduler.isolation().holds_deliveries()),
-                scheduler::Action::Lock => self.link.lock(),
-                scheduler::Action::Unlock => self.link.unlock(),
-                scheduler::Action::Requeue { job, last_chance } => {
+                scheduler::Action::Isolate(Request::Fetch) => {
+                    self.link.fetch(self.scheduler.isolation().holds_deliveries())
+                }
+                scheduler::Action::Isolate(Request::Lock) => self.link.lock(),
+                scheduler::Action::Isolate(Request::Unlock) => self.link.unlock(),
+                scheduler::Action::Isolate(Request::Requeue { job, last_chance }) => {
                     let strikes = job.strikes.count;
                     self.act(job, Action::Republish(Republish::Suspect { strikes, last_chance }));
                 }

@@ -238,7 +238,7 @@ impl Link {
     async fn was_timed_out(&self, error: &Error) -> bool {
         let taken_back = match (error, &self.suspects) {
             (Error::Cancelled { .. }, _) => true,
-            (Error::Disconnected(source), _) if source.to_string().contains("timed out. Timeout value used") => true,
+            (Error::Disconnected(source), _) if ConsumerTimeout::caused(source) => true,
             // A channel that lapin has recovered still answers.
             (_, Some(channel)) => self.consumer.channel.is_open() && channel.barrier().await.is_err(),
             _ => false,

@@ -1,7 +1,6 @@
 //! Says what may start now: suspects first, then the backlog, as far as moves and the outage breaker allow.
 
 use tokio::time::Instant;
-use uuid::Uuid;
 
 use super::backlog::{Backlog, Demand};
 use super::isolation::{self, History, Isolation, Moves};
@@ -20,16 +19,8 @@ pub(super) enum Action {
     Recall,
     /// Send all acks with a barrier behind them, and answer with [`Moves::barrier_passed`].
     Barrier,
-    /// Get a suspect, and answer with [`Isolation::fetched`].
-    Fetch,
-    /// Wait until no handler of the process runs, let none start, and answer with [`Isolation::locked`].
-    Lock,
-    Unlock,
-    /// Copy a suspect to the end of its queue, marked with `last_chance`.
-    Requeue {
-        job: Job,
-        last_chance: Option<Uuid>,
-    },
+    /// Pass on a request of the isolation's.
+    Isolate(isolation::Request),
 }
 
 /// What a guard remembers from one connection to the next.
@@ -166,10 +157,7 @@ impl Scheduler {
         let may_start = demand.idle_worker && self.breaker.allows(now);
         let jobs = match self.isolation.poll(now, isolation::Conditions { running, may_start, moved }) {
             Some(isolation::Action::Run(suspects)) => suspects,
-            Some(isolation::Action::Fetch) => return Some(Action::Fetch),
-            Some(isolation::Action::Lock) => return Some(Action::Lock),
-            Some(isolation::Action::Unlock) => return Some(Action::Unlock),
-            Some(isolation::Action::Requeue { job, last_chance }) => return Some(Action::Requeue { job, last_chance }),
+            Some(isolation::Action::Request(request)) => return Some(Action::Isolate(request)),
             None if held_back(self) => return None,
             None if self.breaker.is_open() => vec![may_start.then(|| self.backlog.pop())??],
             None => self.backlog.next_batch(now, demand).inspect(|_| self.queued = true)?,
@@ -275,7 +263,7 @@ mod tests {
         scheduler.isolation().expect();
         assert!(!scheduler.is_idle());
         scheduler.admit(job("a", &[], now), now, &ThisProcess);
-        assert_eq!(actions(&mut scheduler, now + SECOND), ["Fetch"]);
+        assert_eq!(actions(&mut scheduler, now + SECOND), ["Isolate(Fetch)"]);
         scheduler.isolation().fetched(None);
         assert_eq!(actions(&mut scheduler, now + SECOND), ["a"]);
     }

@@ -18,6 +18,7 @@ pub(super) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// What an ordered key does when one of its messages is quarantined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum OnPoison {
     /// The key goes on without it.
     Skip,
@@ -102,6 +103,20 @@ impl Settings {
         Some(self.ordering.as_ref()?.1)
     }
 
+    /// Fails if a setting cannot work.
+    pub fn topology(&self, queue: &str) -> Result<Topology, Error> {
+        let topology = Topology {
+            queue: queue.into(),
+            prefix: self.name_prefix.clone().unwrap_or_else(|| queue.into()),
+            delays: self.retry.queues(),
+            dead_letters: self.quarantine.dead_letters()?,
+            ordered: self.ordering.is_some(),
+            provisioned: !self.declare,
+        };
+        self.validate(&topology)?;
+        Ok(topology)
+    }
+
     fn validate(&self, topology: &Topology) -> Result<(), Error> {
         self.retry.validate()?;
         topology.validate()?;
@@ -137,15 +152,7 @@ impl Context {
     pub fn new(mut settings: Settings, queue: &str, process: Arc<dyn Process>) -> Result<Self, Error> {
         let argument = settings.consumer_arguments.count("x-consumer-timeout").map(Duration::from_millis);
         settings.consumer_timeout = settings.consumer_timeout.or(argument.map(|limit| limit.min(FOREVER)));
-        let topology = Topology {
-            queue: queue.into(),
-            prefix: settings.name_prefix.clone().unwrap_or_else(|| queue.into()),
-            delays: settings.retry.queues(),
-            dead_letters: settings.quarantine.dead_letters()?,
-            ordered: settings.ordering.is_some(),
-            provisioned: !settings.declare,
-        };
-        settings.validate(&topology)?;
+        let topology = settings.topology(queue)?;
         let messages = Arc::new(MessageSettings {
             idempotency_header: settings.idempotency_header.clone(),
             max_body_size: settings.max_body_size,

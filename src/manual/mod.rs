@@ -63,3 +63,7 @@ pub mod files {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../tests/upgrade/examples-0.1.0.md")]
+struct Release0_1_0;

@@ -49,6 +49,7 @@ const SNOOZE_QUEUE: Duration = Duration::from_secs(60);
 ///
 /// The limit applies after a failure, so a count alone never condemns a message.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct RetryPolicy {
     pub(crate) max_attempts: u32,
     delays: Vec<Duration>,

@@ -25,7 +25,7 @@ pub(super) fn record(message: &mut Stored, queue: &str, reason: &str, time: u64,
         death.set_text("original-expiration", expiration.as_str());
     }
 
-    let mut headers = Headers(properties.headers().as_ref().map(|table| table.inner().clone()).unwrap_or_default());
+    let mut headers = Headers::of(properties);
     let first = (again.is_empty() && others.is_empty()).then_some("first");
     for which in first.into_iter().chain(["last"]) {
         for (field, value) in [("queue", queue), ("reason", reason), ("exchange", envelope.exchange.as_str())] {

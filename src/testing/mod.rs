@@ -74,6 +74,7 @@ pub enum Policy {
 
 /// How another client gives back what it has looked at. See [`FakeBroker::look`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Requeue {
     /// It closes its channel, or sends `basic.reject`.
     Close,
@@ -83,6 +84,7 @@ pub enum Requeue {
 
 /// The type of a queue, which decides what a redelivery tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum QueueType {
     /// Counts redeliveries in `x-delivery-count`, and since RabbitMQ 4 discards a message after 21 deliveries.
     Quorum,

@@ -155,8 +155,10 @@ impl Topology {
 
     /// The work queue, as the guard declares a missing one.
     pub fn work_queue(&self) -> Object {
-        // Dead-lettering a message of an ordered queue would let the later ones pass it.
-        let mut arguments = quorum(if self.ordered { NO_DELIVERY_LIMIT } else { BACKSTOP_DELIVERY_LIMIT });
+        // Dead-lettering a message of an ordered queue would let the later ones pass it. With no DLX, a limit would
+        // discard a message uncounted.
+        let unlimited = self.ordered || self.dead_letters == DeadLetters::Dropped;
+        let mut arguments = quorum(if unlimited { NO_DELIVERY_LIMIT } else { BACKSTOP_DELIVERY_LIMIT });
         self.dead_letter_to_quarantine(&mut arguments);
         if self.ordered {
             arguments.set("x-single-active-consumer", AMQPValue::Boolean(true));

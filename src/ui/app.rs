@@ -11,7 +11,7 @@ use super::cached::{Cached, State};
 use super::change::Changes;
 use super::problem::Problem;
 use super::queue::Queue;
-use crate::dlq::{Error, Finding, Health, Overview, worst_first};
+use crate::dlq::{Error, Finding, FindingKind, Health, Overview, worst_first};
 
 pub const OVERVIEW_AGE: Duration = Duration::from_secs(5);
 
@@ -100,8 +100,9 @@ async fn list(ui: Arc<Ui>, open: Vec<Arc<Queue>>) -> Result<Listing, Problem> {
     for row in &mut listing.rows {
         // Its count would be too low, and a full queue could pass for a healthy one.
         let Some(name) = row.dlq.clone().filter(|dlq| held.contains(dlq)) else { continue };
-        let (health, note) = (Health::Warning, Some("is being read, so it cannot be counted".into()));
-        row.findings.push(Finding { kind: "queue", name, health, ready: None, consumers: None, note, fix: None });
+        let health = Health::Warning;
+        row.findings
+            .push(Finding::new(FindingKind::Queue, &name).noted(health, "is being read, so it cannot be counted"));
         (row.dead, row.health) = (None, row.health.max(health));
     }
     worst_first(&mut listing.rows);

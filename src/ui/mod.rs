@@ -45,6 +45,7 @@ use app::App;
 
 /// Which dead-letter queues the pages show, and what may be done to them.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Ui {
     endpoint: Endpoint,
     queues: BTreeSet<String>,

@@ -70,7 +70,7 @@ impl Params {
         self.get(name).map(|value| parse(value.trim()).ok_or_else(|| bad(value))).transpose()
     }
 
-    pub fn number<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, Problem> {
+    pub fn parsed<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, Problem> {
         self.read(name, expected, |text| text.parse().ok())
     }
 
@@ -112,8 +112,8 @@ impl Params {
             None => (text.into(), None),
         };
         let mut filter = Filter {
-            class: text("class"),
-            cause: text("cause"),
+            error_name: text("class"),
+            cause: text("cause").as_deref().map(Into::into),
             consumer_version: text("consumer-version"),
             since: time("since")?,
             until: time("until")?,
@@ -122,12 +122,12 @@ impl Params {
             correlation_id: text("correlation-id"),
             message_id: text("message-id"),
             message_type: text("type"),
-            classification: text("classification"),
-            max_replays: self.number("max-replays", "a whole number")?,
+            classification: self.parsed("classification", "transient, non-retryable or unknown")?,
+            max_replays: self.parsed("max-replays", "a whole number")?,
             headers: self.filled("header").map(header).collect(),
             reason: text("reason"),
             body: text("body"),
-            limit: self.number("limit", "a whole number")?,
+            limit: self.parsed("limit", "a whole number")?,
             ..Filter::default()
         };
         for id in self.filled("id").flat_map(|ids| ids.split(',')) {

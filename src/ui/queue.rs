@@ -9,7 +9,7 @@ use super::Ui;
 use super::cached::{Cached, State};
 use super::problem::Problem;
 use crate::dlq::snapshot::Snapshot;
-use crate::dlq::{Action, Dlq, Filter};
+use crate::dlq::{Action, Dlq, Filter, Phase};
 
 pub struct Queue {
     pub name: String,
@@ -23,17 +23,23 @@ pub struct Queue {
 
 /// The latest report of [`Dlq::on_progress`].
 #[derive(Clone, Default)]
-pub struct Progress(Arc<Mutex<(&'static str, u64, u64)>>);
+pub struct Progress(Arc<Mutex<(Step, u64, u64)>>);
+
+#[derive(Clone, Copy, Default)]
+pub enum Step {
+    /// It waits for another look or change.
+    Queued,
+    #[default]
+    Connecting,
+    Working(Phase),
+}
 
 impl Progress {
-    pub const CONNECTING: &str = "connecting";
-    pub const QUEUED: &str = "queued";
-
-    pub fn get(&self) -> (&'static str, u64, u64) {
+    pub fn get(&self) -> (Step, u64, u64) {
         *self.0.lock().unwrap()
     }
 
-    fn set(&self, work: &'static str, done: u64, total: u64) {
+    fn set(&self, work: Step, done: u64, total: u64) {
         *self.0.lock().unwrap() = (work, done, total);
     }
 }
@@ -46,11 +52,11 @@ impl Queue {
 
     /// Connects once no other look or change of ours reads the queue: each would hide messages from the other.
     pub async fn open(&self, progress: &Progress) -> Result<(Dlq, MutexGuard<'_, ()>), Problem> {
-        progress.set(Progress::QUEUED, 0, 0);
+        progress.set(Step::Queued, 0, 0);
         let reading = self.reading.lock().await;
-        progress.set(Progress::CONNECTING, 0, 0);
+        progress.set(Step::Connecting, 0, 0);
         let (dlq, progress) = (self.ui.connect(&self.name).await?, progress.clone());
-        Ok((dlq.on_progress(move |work, done, total| progress.set(work, done, total)), reading))
+        Ok((dlq.on_progress(move |work, done, total| progress.set(Step::Working(work), done, total)), reading))
     }
 
     /// The shared look. One is taken if there is none, or after a change unless it could spend a delivery limit.

@@ -11,6 +11,7 @@ use super::access::TokenLogin;
 use super::{App, Ui, User, pages};
 
 /// Serves the pages over plain HTTP to those who have its [link](Self::link), which holds a random token.
+#[must_use]
 pub struct Server {
     ui: Ui,
     listener: TcpListener,

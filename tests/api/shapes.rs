@@ -168,3 +168,10 @@ async fn the_idempotency_key_is_the_header_or_else_the_message_id_on_every_attem
         assert_eq!((report.retried[0].message.idempotency_key(), report.handled[0].idempotency_key()), (key, key));
     }
 }
+
+#[tokio::test]
+async fn a_connection_for_no_guards_is_refused_by_name() {
+    let endpoint = lapin_poison_guard::Endpoint::from(&with_messages(&["{}"])).guards_per_connection(0);
+    let error = PoisonGuard::new(json(handle)).consume(&endpoint, "orders").await.unwrap_err();
+    assert!(error.to_string().contains("`guards_per_connection`"), "{error}");
+}

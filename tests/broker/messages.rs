@@ -4,8 +4,8 @@ use lapin::types::{AMQPValue, DecimalValue, FieldTable};
 use lapin::{BasicProperties, ExchangeKind};
 use lapin_poison_guard::{Message, PoisonGuard, json};
 
-use crate::script::{Script, dlq, everywhere, quarantined, with_body};
-use crate::support::{Kind, Mode, Rig, header, table, text, url};
+use crate::script::{Script, dlq, quarantined, with_body};
+use crate::support::{Kind, Mode, Rig, everywhere, header, table, text, url};
 use crate::unparsable::{self, WITH_NUL};
 
 fn with_headers<'a>(headers: impl IntoIterator<Item = (&'a str, AMQPValue)>) -> BasicProperties {

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 use lapin::{BasicProperties, ExchangeKind};
 use lapin_poison_guard::Quarantine;
 
-use crate::script::{Script, dlq, everywhere, quarantined, with_body};
-use crate::support::{Kind, header, table, text};
+use crate::script::{Script, dlq, quarantined, with_body};
+use crate::support::{Kind, everywhere, header, table, text};
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]

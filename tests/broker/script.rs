@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use futures_util::future::join_all;
 use lapin::message::Delivery;
 use lapin_poison_guard::{Message, PoisonGuard, ResultExt, json};
 
-use crate::support::{MATRIX, Mode, Rig, header, wait_until};
+use crate::support::{Mode, Rig, header, wait_until};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ShopError {
@@ -80,12 +79,6 @@ impl Script {
         wait_until(&format!("{instruction} has had {calls} calls"), async || self.calls(instruction).len() >= calls)
             .await;
     }
-}
-
-/// Runs `case` through `wrap` and `consume`, on a quorum and on a classic queue.
-pub async fn everywhere(case: impl AsyncFn(Rig, Mode)) {
-    let case = &case;
-    join_all(MATRIX.map(|(mode, kind)| async move { case(Rig::new(kind).await, mode).await })).await;
 }
 
 /// Runs `guard` until the DLQ has `count` messages, and returns them. They must be all, and the work queue empty.

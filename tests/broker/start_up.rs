@@ -9,8 +9,10 @@ use lapin::{ExchangeKind, types::FieldTable};
 use lapin_poison_guard::{Error, Quarantine, RetryPolicy};
 
 use crate::log;
-use crate::script::{Script, everywhere, quarantined};
-use crate::support::{Kind, Mode, Rig, Running, Tenant, connect, ctl, start, table, text, unique, url, wait_until};
+use crate::script::{Script, quarantined};
+use crate::support::{
+    Kind, Mode, Rig, Running, Tenant, connect, ctl, everywhere, start, table, text, unique, url, wait_until,
+};
 
 #[track_caller]
 pub fn assert_says(error: &Error, phrases: &[&str]) {

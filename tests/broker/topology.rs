@@ -3,8 +3,8 @@
 use lapin::{BasicProperties, ExchangeKind};
 use lapin_poison_guard::{Quarantine, RetryPolicy};
 
-use crate::script::{Script, dlq, everywhere, quarantined};
-use crate::support::{Kind, Mode, Rig, Tenant, start, text, unique, url};
+use crate::script::{Script, dlq, quarantined};
+use crate::support::{Kind, Mode, Rig, Tenant, everywhere, start, text, unique, url};
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use lapin_poison_guard::{Outcome, RetryPolicy};
 
-use crate::script::{Script, dlq, everywhere, quarantined};
-use crate::support::{Kind, Mode, Rig};
+use crate::script::{Script, dlq, quarantined};
+use crate::support::{Kind, Mode, Rig, everywhere};
 
 fn millis(count: u64) -> Duration {
     Duration::from_millis(count)

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use lapin_poison_guard::dlq::{Canary, Entry, Error, Filter, Halt, Replay};
+use lapin_poison_guard::dlq::{Entry, Error, Filter, Halt, Replay};
 use lapin_poison_guard::testing::{Fault, QueueType};
 use serde_json::json;
 use tokio::time::Instant;
@@ -74,7 +74,7 @@ async fn two_operators_at_once_replay_each_message_once(world: World) {
 async fn a_rate_spreads_a_replay_out(world: World) {
     let dlq = world.with_failures(22).await;
     let (plan, start) = (dlq.plan(Filter::default()).await.unwrap(), Instant::now());
-    dlq.replay(plan, &Replay { rate: NonZeroU32::new(20), ..Replay::default() }, "").await.unwrap();
+    dlq.replay(plan, &Replay::default().rate(NonZeroU32::new(20).unwrap()), "").await.unwrap();
     assert!(start.elapsed() >= Duration::from_secs(1));
     assert_eq!(world.bodies(&world.queue).await, numbers(0..22));
 }
@@ -84,7 +84,7 @@ async fn a_slow_replay_lets_go_of_the_queue_now_and_then_and_still_ends() {
     let world = World::fake();
     let dlq = world.with_failures(600).await;
     let (plan, start) = (dlq.plan(class("Odd")).await.unwrap(), Instant::now());
-    let outcome = dlq.replay(plan, &Replay { rate: NonZeroU32::new(1), ..Replay::default() }, "").await.unwrap();
+    let outcome = dlq.replay(plan, &Replay::default().rate(NonZeroU32::new(1).unwrap()), "").await.unwrap();
     assert!(outcome.changed == 300 && start.elapsed() >= Duration::from_secs(299));
     let kept = world.entries(&world.dlq).await.remove(0);
     let looks = kept.properties().headers().as_ref().unwrap().inner()["x-delivery-count"].as_long_long_int();
@@ -92,7 +92,7 @@ async fn a_slow_replay_lets_go_of_the_queue_now_and_then_and_still_ends() {
 }
 
 pub fn canary(count: u32, watch: Duration) -> Replay {
-    Replay { canary: Some(Canary { count: NonZeroU32::new(count).unwrap(), watch }), ..Replay::default() }
+    Replay::default().canary(NonZeroU32::new(count).unwrap(), watch)
 }
 
 async fn canaries_that_nobody_takes_stop_the_replay(world: World) {
@@ -105,7 +105,7 @@ async fn canaries_that_nobody_takes_stop_the_replay(world: World) {
 
 async fn a_message_with_no_queue_to_go_to_stops_a_replay_before_it_starts(world: World) {
     let dlq = world.with([world.failure(0), json!({ "body": "bare" })]).await;
-    let to = |queue: &str| Replay { to: Some(queue.into()), ..Replay::default() };
+    let to = |queue: &str| Replay::default().to(queue);
     for replay in [Replay::default(), to(&world.other), to(&world.dlq)] {
         let result = dlq.replay(dlq.plan(Filter::default()).await.unwrap(), &replay, "").await;
         assert!(matches!(result, Err(Error::NoRoute(_))), "{result:?}");
@@ -122,7 +122,7 @@ async fn no_fault_at_any_point_of_a_replay_loses_a_message_or_sends_one_unaudite
             let world = World::fake();
             let dlq = world.with_failures(6).await;
             let plan = dlq.plan(Filter::default()).await.unwrap();
-            let slowly = Replay { rate: NonZeroU32::new(20), ..Replay::default() };
+            let slowly = Replay::default().rate(NonZeroU32::new(20).unwrap());
             let strike = async {
                 tokio::time::sleep(Duration::from_millis(step * 100).saturating_sub(Duration::from_millis(50))).await;
                 world.fake.fail_next(fault);
@@ -142,7 +142,7 @@ async fn no_fault_at_any_point_of_a_replay_loses_a_message_or_sends_one_unaudite
             let sent: Vec<_> =
                 world.entries(&world.queue).await.iter().map(|it| id(body(it).parse().unwrap())).collect();
             let named = [&action.messages[..], &action.unconfirmed].concat();
-            if action.action == "replay" {
+            if action.action.to_string() == "replay" {
                 assert!(action.messages.iter().all(|id| sent.contains(id)), "{fault:?} at {step}: {action:?}");
                 assert!(sent.iter().all(|id| named.contains(id)), "{fault:?} at {step}: {action:?}");
                 assert_ne!(action.result.as_deref(), Some("done"), "{fault:?} at {step}");
@@ -159,7 +159,7 @@ async fn what_a_full_work_queue_refuses_stays_in_the_dlq_in_order() {
     let world = World::real().await;
     let dlq = world.with_failures(600).await;
     world.declare_with(&world.other, json!({ "x-max-length": 5, "x-overflow": "reject-publish" })).await;
-    let replay = Replay { to: Some(world.other.clone()), ..Replay::default() };
+    let replay = Replay::default().to(world.other.clone());
     let error = dlq.replay(dlq.plan(Filter::default()).await.unwrap(), &replay, "").await.unwrap_err();
     assert!(matches!(error, Error::Interrupted { changed: 5, .. }), "{error:?}");
     assert_eq!((world.depth(&world.other).await, world.bodies(&world.dlq).await), (5, numbers(5..600)));
@@ -195,7 +195,7 @@ async fn the_audit_trail_tells_who_did_what_and_why(world: World) {
         assert_eq!(actions[1].operator, "on-call");
     }
     let actions = dlq.audit(&Filter::id(id(3))).await.unwrap();
-    assert_eq!(actions.iter().map(|action| &action.action).collect::<Vec<_>>(), ["import", "discard"]);
+    assert_eq!(actions.iter().map(|action| action.action.to_string()).collect::<Vec<_>>(), ["import", "discard"]);
 }
 
 async fn discarding_a_message_that_holds_up_a_key_tells_its_queue(world: World) {
@@ -203,7 +203,7 @@ async fn discarding_a_message_that_holds_up_a_key_tells_its_queue(world: World) 
     (head["headers"]["dlq-order-key"], head["headers"]["dlq-order-token"]) = ("account-7".into(), "t".into());
     let dlq = world.with([head, world.failure(1)]).await;
     world.declare(&world.other, QueueType::Classic).await;
-    let elsewhere = Replay { to: Some(world.other.clone()), ..Replay::default() };
+    let elsewhere = Replay::default().to(world.other.clone());
     let result = dlq.replay(dlq.plan(Filter::default()).await.unwrap(), &elsewhere, "").await;
     assert!(matches!(result, Err(Error::NoRoute(_))));
 
@@ -225,7 +225,7 @@ async fn adopting_moves_messages_without_a_look(world: World) {
     assert!(matches!(dlq.adopt(&world.other, &class("A"), "").await, Err(Error::UnknownLimit(_))));
     // Had these read the rest, RabbitMQ 4's limit of 20 would have destroyed it.
     for _ in 0..22 {
-        dlq.adopt(&world.other, &Filter { limit: Some(1), ..Filter::default() }, "").await.unwrap();
+        dlq.adopt(&world.other, &Filter::default().limit(1), "").await.unwrap();
     }
     let mut untouched = 0;
     let source = world.open(&world.other).await.risk_delivery_limit(true);

@@ -41,7 +41,7 @@ async fn an_edit_of_thousands_keeps_ids_order_parked_keys_and_originals(world: W
     assert_eq!(json!([headers["schema"], headers["tenant"], headers["dlq-edits"]]), json!(["2", null, 1]));
     assert_eq!(world.depth(&world.queue).await, 0, "no key was released");
 
-    let rest = dlq.plan(Filter { unedited: true, ..Filter::default() }).await.unwrap();
+    let rest = dlq.plan(Filter::default().unedited(true)).await.unwrap();
     assert_eq!(rest.stats.view.selected, 1500);
     dlq.edit_all(dlq.plan_all().await.unwrap(), &Edit::default().set_header("schema", "3"), "").await.unwrap();
     assert_eq!(dlq.original(&Filter::id(id(2001))).await.unwrap().unwrap().to_json(), before);
@@ -102,7 +102,7 @@ async fn filters_and_edits_see_through_compression_and_charsets(world: World) {
     for (number, (_, properties, bytes)) in samples.iter().enumerate() {
         world.publish_with(&world.dlq, properties.clone().with_message_id(number.to_string().into()), bytes).await;
     }
-    let plan = dlq.plan(Filter { body: Some("good caf".into()), ..Filter::default() }).await.unwrap();
+    let plan = dlq.plan(Filter::default().body("good caf")).await.unwrap();
     let edit = Edit::default().body(async |old| Ok(String::from_utf8(old).unwrap().replace("good", "très bon").into()));
     assert_eq!(dlq.edit_all(plan, &edit, "").await.unwrap().changed, samples.len() as u64);
     for (entry, (writer, _, bytes)) in world.entries(&world.dlq).await[1..].iter().zip(&samples) {

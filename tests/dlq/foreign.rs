@@ -14,7 +14,7 @@ on_both! {
 }
 
 fn facts(entry: &Entry) -> Value {
-    json!([entry.cause, entry.class, entry.reason, entry.queue, entry.failed_at, entry.attempts])
+    json!([entry.cause, entry.error_name, entry.reason, entry.queue, entry.failed_at, entry.attempts])
 }
 
 async fn each_library_s_failure_is_read_and_survives_adoption_and_a_replay_starts_afresh(world: World) {
@@ -80,7 +80,7 @@ async fn each_library_s_failure_is_read_and_survives_adoption_and_a_replay_start
     dlq.adopt(&world.other, &Filter::default(), "").await.unwrap();
     assert_eq!(json!(world.entries(&world.dlq).await), json!(before));
 
-    let replay = Replay { to: Some(queue.clone()), ..Replay::default() };
+    let replay = Replay::default().to(queue.clone());
     assert_eq!(dlq.replay(dlq.plan(Filter::default()).await.unwrap(), &replay, "").await.unwrap().changed, 6);
     for entry in world.entries(queue).await {
         let headers = entry.to_json()["headers"].take();
@@ -99,7 +99,7 @@ async fn a_message_with_no_id_keeps_the_one_it_is_given(world: World) {
         dlq.browse(&Filter::default(), |entry| ids.push(entry.id)).await.unwrap();
     }
     assert!(ids[..3] == ids[3..] && ids[0] != ids[2], "{ids:?}");
-    let one_twin = dlq.plan(Filter { limit: Some(1), ..Filter::id(ids[0]) }).await.unwrap();
+    let one_twin = dlq.plan(Filter::id(ids[0]).limit(1)).await.unwrap();
     assert_eq!(dlq.discard(one_twin, "").await.unwrap().changed, 1);
     dlq.edit(&dlq.find(ids[2]).await.unwrap(), b"edited".into(), "").await.unwrap();
     assert_eq!(dlq.find(ids[2]).await.unwrap().body(), b"edited");

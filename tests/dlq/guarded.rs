@@ -36,8 +36,9 @@ async fn start(world: &World, policy: RetryPolicy, fails: bool) -> (Running, Cal
         async move { if fails { Err(anyhow::anyhow!("still broken")) } else { Ok(()) } }
     });
     let (endpoint, queue) = (world.endpoint(), world.queue.clone());
-    let layout = Layout::new(&queue).retry(&policy);
-    let running = Running::spawn(guard.retry(policy), async move |guard| guard.consume(endpoint, &queue).await);
+    let guard = guard.retry(policy);
+    let layout = Layout::of(&guard, &queue).unwrap();
+    let running = Running::spawn(guard, async move |guard| guard.consume(endpoint, &queue).await);
     let consuming = async || layout.check(world.endpoint(), 0).await.unwrap()[0].consumers == Some(1);
     wait_until("the guard consumes", consuming).await;
     (running, calls)

@@ -22,7 +22,7 @@ async fn a_hundred_listings_leave_the_same_messages_in_the_same_order(world: Wor
     for look in 0..100 {
         let limit = if look % 2 == 0 { 600 } else { 3 };
         let mut bodies = Vec::new();
-        let filter = Filter { limit: Some(limit), ..Filter::default() };
+        let filter = Filter::default().limit(limit);
         let view = dlq.browse(&filter, |entry| bodies.push(body(&entry))).await.unwrap();
         assert_eq!((view.seen, view.complete), (600, true), "look {look}");
         assert_eq!(bodies, numbers(0..limit), "look {look}");
@@ -45,23 +45,23 @@ async fn a_queue_of_large_bodies_is_read_in_many_windows_and_keeps_its_order(wor
 
 async fn each_filter_selects_its_messages(world: World) {
     let dlq = world.with_failures(12).await;
-    let (all, text) = (Filter::default, |text: &str| Some(text.to_owned()));
+    let all = Filter::default;
     let cases: [(Filter, &[u64]); 15] = [
-        (Filter { ids: [id(3), id(9), id(99)].into(), ..all() }, &[3, 9]),
-        (Filter { limit: Some(2), ..class("Odd") }, &[1, 3]),
+        (all().ids([id(3), id(9), id(99)]), &[3, 9]),
+        (class("Odd").limit(2), &[1, 3]),
         (class("odd"), &[]),
-        (Filter { cause: text("exhausted"), ..class("Even") }, &[0, 2]),
-        (Filter { consumer_version: text("1.1"), ..all() }, &[8, 9, 10, 11]),
-        (Filter { since: Some(EPOCH + 120), until: Some(EPOCH + 240), ..all() }, &[2, 3]),
-        (Filter { routing_key: text("order.1"), ..all() }, &[1, 4, 7, 10]),
-        (Filter { correlation_id: text("c1"), ..all() }, &[1]),
-        (Filter { headers: vec![("tenant".into(), text("2"))], ..all() }, &[2, 7]),
-        (Filter { headers: vec![("tenant".into(), None)], limit: Some(1), ..all() }, &[0]),
-        (Filter { headers: vec![("absent".into(), None)], ..all() }, &[]),
-        (Filter { reason: text("r 1"), ..all() }, &[1, 10, 11]),
-        (Filter { reason: text("order .*"), ..all() }, &[]),
-        (Filter { body: text("0"), queue: text(&world.queue), ..all() }, &[0, 10]),
-        (Filter { queue: text("another"), ..all() }, &[]),
+        (class("Even").cause("exhausted"), &[0, 2]),
+        (all().consumer_version("1.1"), &[8, 9, 10, 11]),
+        (all().since(EPOCH + 120).until(EPOCH + 240), &[2, 3]),
+        (all().routing_key("order.1"), &[1, 4, 7, 10]),
+        (all().correlation_id("c1"), &[1]),
+        (all().header("tenant", Some("2")), &[2, 7]),
+        (all().header("tenant", None).limit(1), &[0]),
+        (all().header("absent", None), &[]),
+        (all().reason("r 1"), &[1, 10, 11]),
+        (all().reason("order .*"), &[]),
+        (all().body("0").queue(&world.queue), &[0, 10]),
+        (all().queue("another"), &[]),
     ];
     for (filter, expected) in cases {
         let mut bodies = Vec::new();
@@ -150,7 +150,7 @@ async fn a_message_that_lapin_cannot_parse_hides_no_other_and_can_be_discarded_b
     assert_eq!(entries.iter().map(body).collect::<Vec<_>>(), ["0", "flawed", "flawed", "flawed", "flawed", "last"]);
     assert!(entries[1].reason.as_ref().unwrap().contains("correlation_id"));
 
-    let plan = dlq.plan(Filter { ids: entries[1..5].iter().map(|entry| entry.id).collect(), ..Filter::default() });
+    let plan = dlq.plan(Filter::default().ids(entries[1..5].iter().map(|entry| entry.id)));
     assert_eq!(dlq.discard(plan.await.unwrap(), "").await.unwrap().changed, 4);
     assert_eq!(world.bodies(&world.dlq).await, ["0", "last"]);
 }

@@ -1,24 +1,8 @@
 //! The `dlq` module and the `poison-guard` CLI. Most scenarios run on the fake and on RabbitMQ alike.
 
-/// Makes two tests of each scenario.
-macro_rules! on_both {
-    ($($scenario:ident,)*) => {
-        mod fake {
-            $(#[tokio::test(start_paused = true)]
-            async fn $scenario() {
-                super::$scenario(crate::world::World::fake()).await;
-            })*
-        }
-
-        mod rabbitmq {
-            $(#[tokio::test]
-            #[ignore = "needs RabbitMQ: run scripts/test"]
-            async fn $scenario() {
-                super::$scenario(crate::world::World::real().await).await;
-            })*
-        }
-    };
-}
+#[macro_use]
+#[path = "../support/on_both.rs"]
+mod on_both;
 
 mod changing;
 #[cfg(all(feature = "cli", unix))]
@@ -44,3 +28,5 @@ mod trail;
 #[path = "../support/unparsable.rs"]
 mod unparsable;
 mod world;
+
+const PAUSED: bool = true;

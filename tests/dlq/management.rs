@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lapin_poison_guard::dlq::{Error, Filter, Health, Management};
+use lapin_poison_guard::dlq::{Error, Filter, Health, Layout, Management};
 use lapin_poison_guard::testing::QueueType;
 use lapin_poison_guard::{Message, OnPoison, PoisonGuard, Quarantine, RetryPolicy};
 use reqwest::Method;
@@ -212,6 +212,23 @@ async fn protect_gives_queues_of_format_1_their_protection_and_keeps_retention_n
     vhost.expect("q", &[]).await;
     run(&format!("check q {}", vhost.flags(false))).await.says(0, "keeps dead letters for 30d");
     vhost.assert_protected().await;
+    vhost.remove().await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn a_guard_that_drops_and_counts_is_healthy_with_no_dlq_needs_management() {
+    let vhost = Vhost::new().await;
+    let dropping = || guard().quarantine(Quarantine::drop_and_count());
+    vhost.world.set_up(dropping()).await;
+    vhost.expect("q", &[]).await;
+
+    let layout = Layout::of(&dropping(), "q").unwrap();
+    let findings = layout.check(vhost.world.endpoint(), 0).await.unwrap();
+    assert!(findings.iter().all(|finding| finding.health == Health::Ok), "{findings:?}");
+    let printed = run("topology q --delays 2h --drop-and-count --json").await.json().remove(0);
+    assert_eq!(printed, layout.definitions("/").unwrap());
+    assert!(!json!([printed, layout.roles()]).to_string().contains(".dl"));
     vhost.remove().await;
 }
 

@@ -52,7 +52,7 @@ async fn a_guard_s_other_queues_are_refused_for_every_use_with_the_name_of_its_d
             assert!(error.contains(&format!("{:?}", world.dlq)), "{error}");
         }
         if !suffix.is_empty() {
-            let replay = Replay { to: Some(queue.clone()), ..Replay::default() };
+            let replay = Replay::default().to(queue.clone());
             let result = dlq.replay(dlq.plan_all().await.unwrap(), &replay, "").await;
             assert!(matches!(result, Err(Error::NotDeadLetters { .. })), "{result:?}");
         }

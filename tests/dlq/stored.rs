@@ -1,16 +1,18 @@
-//! What format 1 stored opens whole.
+//! What another release stored opens whole.
 
 use std::collections::BTreeSet;
 use std::io::Cursor;
 
 use lapin::BasicProperties;
-use lapin_poison_guard::dlq::{Edit, Filter};
+use lapin_poison_guard::dlq::{ActionKind, DeadLetterCause, Edit, Filter};
+use lapin_poison_guard::{Cause::TooLarge, Class};
 use serde_json::{Value, json};
 
 use crate::world::{World, id, table};
 
 on_both! {
     an_export_of_format_1_is_imported_and_exported_unchanged,
+    a_cause_that_this_release_does_not_know_is_shown_and_selected,
 }
 
 fn lines(file: &str) -> Vec<Value> {
@@ -24,6 +26,25 @@ async fn an_export_of_format_1_is_imported_and_exported_unchanged(world: World) 
     // RabbitMQ 4.3 orders them by priority.
     assert_eq!(BTreeSet::from_iter(str::from_utf8(&again).unwrap().lines()), file.lines().collect());
     assert_eq!(dlq.find(id(1)).await.unwrap().parked_key.unwrap(), "account-7");
+}
+
+async fn a_cause_that_this_release_does_not_know_is_shown_and_selected(world: World) {
+    let line = |cause| json!({ "headers": { "dlq-cause": cause, "dlq-classification": "transient" }, "body": cause });
+    let dlq = world.with(["later", "too-large"].map(line)).await;
+    for (filter, name) in
+        [(Filter::default().cause("later"), "later"), (Filter::default().cause(TooLarge), "too-large")]
+    {
+        let entry = dlq.first(&filter.classification(Class::Transient)).await.unwrap().unwrap();
+        assert_eq!((entry.body(), &json!(entry)["cause"]), (name.as_bytes(), &json!(name)));
+        assert_eq!(entry.cause == Some(DeadLetterCause::Guard(TooLarge)), name == "too-large");
+    }
+}
+
+#[test]
+fn an_action_that_this_release_does_not_know_keeps_its_name() {
+    let kinds: [ActionKind; 2] = serde_json::from_str(r#"["adopt", "later"]"#).unwrap();
+    assert_eq!(kinds, [ActionKind::Adopt, ActionKind::Other("later".into())]);
+    assert_eq!(kinds.map(|kind| kind.to_string()), ["adopt", "later"]);
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use lapin_poison_guard::dlq::{AuditStorage, Error, Filter, Halt, Replay};
+use lapin_poison_guard::dlq::{AuditStorage, Error, Filter, Halt, Phase, Replay};
 use lapin_poison_guard::testing::QueueType;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -20,11 +20,11 @@ async fn a_replay_that_is_stopped_and_run_again_is_counted_once(world: World) {
     let (dlq, stop) = (world.with_failures(200).await, CancellationToken::new());
     let stopper = stop.clone();
     let stopping = dlq.clone().stop_on(stop).on_progress(move |work, done, _| {
-        if work == "changing" && done >= 30 {
+        if work == Phase::Changing && done >= 30 {
             stopper.cancel();
         }
     });
-    let slowly = Replay { rate: NonZeroU32::new(100), ..Replay::default() };
+    let slowly = Replay::default().rate(NonZeroU32::new(100).unwrap());
     let outcome = stopping.replay(dlq.plan_all().await.unwrap(), &slowly, "").await.unwrap();
     assert_eq!((outcome.changed, outcome.skipped, outcome.halt), (30, 170, Some(Halt::Stopped)));
     assert_eq!(world.bodies(&world.dlq).await, numbers(30..200));

@@ -202,7 +202,7 @@ pub fn id(number: u64) -> Uuid {
 }
 
 pub fn class(name: &str) -> Filter {
-    Filter { class: Some(name.into()), ..Filter::default() }
+    Filter::default().error_name(name)
 }
 
 pub fn body(entry: &Entry) -> String {

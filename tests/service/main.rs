@@ -2,8 +2,11 @@
 
 mod batches;
 mod control;
+#[path = "../support/log.rs"]
+mod log;
 mod messages;
 mod policies;
+mod sharing;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -11,7 +14,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use lapin_poison_guard::{Marked, Message, PoisonGuard, ResultExt};
-use support::{MATRIX, Mode, Rig, wait_until};
+use support::{everywhere, wait_until};
 
 /// Remembers each call of a handler, which does as the body's first word says.
 #[derive(Clone, Default)]
@@ -58,45 +61,4 @@ impl Calls {
 
 fn body(message: &Message) -> String {
     String::from_utf8_lossy(message.body()).trim_end().into()
-}
-
-/// Runs `case` through `wrap` and `consume`, on a quorum and on a classic queue.
-async fn everywhere(case: impl AsyncFn(Rig, Mode)) {
-    let case = &case;
-    futures_util::future::join_all(MATRIX.map(|(mode, kind)| async move { case(Rig::new(kind).await, mode).await }))
-        .await;
-}
-
-/// What the guards of this thread log, for as long as it lives.
-struct Log(
-    Arc<Mutex<Vec<u8>>>,
-    #[expect(dead_code, reason = "it acts when dropped")] tracing::subscriber::DefaultGuard,
-);
-
-impl Log {
-    fn capture() -> Self {
-        struct Writer(Arc<Mutex<Vec<u8>>>);
-        impl io::Write for Writer {
-            fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-                self.0.lock().unwrap().write(bytes)
-            }
-            fn flush(&mut self) -> io::Result<()> {
-                Ok(())
-            }
-        }
-        let lines = Arc::<Mutex<Vec<u8>>>::default();
-        let shared = lines.clone();
-        let subscriber =
-            tracing_subscriber::fmt().with_ansi(false).with_writer(move || Writer(shared.clone())).finish();
-        Self(lines, tracing::subscriber::set_default(subscriber))
-    }
-
-    /// Waits for an error with all these words.
-    async fn error(&self, words: &[&str]) {
-        let found = |line: &str| line.contains("ERROR") && words.iter().all(|word| line.contains(word));
-        wait_until(&format!("the log has {words:?}"), async || {
-            String::from_utf8_lossy(&self.0.lock().unwrap()).lines().any(found)
-        })
-        .await;
-    }
 }

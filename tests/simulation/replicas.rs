@@ -294,7 +294,7 @@ fn judge(world: &World, entries: &[Entry], quarantined: &[Message]) -> Result<us
             None => false,
             Some(OnPoison::Block) => true,
             Some(OnPoison::Park) => ahead.key == entry.key && ahead.kind != Kind::KeyKiller,
-            Some(OnPoison::Skip) => ahead.key == entry.key && copies(ahead.id).next().is_none(),
+            Some(_skip) => ahead.key == entry.key && copies(ahead.id).next().is_none(),
         };
         for ahead in entries[..entry.id].iter().filter(holds_up).filter(|_| copies(entry.id).next().is_none()) {
             ensure(resolved_at(ahead) < resolved_at(entry), format_args!("{entry:?} passed {ahead:?}"))?;

@@ -41,6 +41,13 @@ pub const MATRIX: [(Mode, Kind); 4] = [
     (Mode::Consume, Kind::Classic),
 ];
 
+/// Runs `case` through `wrap` and `consume`, on a quorum and on a classic queue.
+pub async fn everywhere(case: impl AsyncFn(Rig, Mode)) {
+    let case = &case;
+    futures_util::future::join_all(MATRIX.map(|(mode, kind)| async move { case(Rig::new(kind).await, mode).await }))
+        .await;
+}
+
 pub fn env(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run scripts/test"))
 }
@@ -319,6 +326,11 @@ impl Running {
     {
         let stop = CancellationToken::new();
         Self { task: tokio::spawn(run(guard.shutdown_on(stop.clone().cancelled_owned()))), stop }
+    }
+
+    /// Drops the guard's future.
+    pub fn abort(&self) {
+        self.task.abort();
     }
 
     pub fn has_ended(&self) -> bool {

@@ -117,5 +117,5 @@ async fn a_service_mounts_it_under_any_path_behind_its_own_login() {
     site.post(&as_viewer, &[("why", "x")]).await.says(403, "read-only");
     site.confirm(&preview, &[]).await.says(200, "Discarded 2 messages");
     let action = dlq.audit(&Filter::default()).await.unwrap().pop().unwrap();
-    assert_eq!([action.action, action.operator, action.why], ["discard", "operator-1", "a test"]);
+    assert_eq!([action.action.to_string(), action.operator, action.why], ["discard", "operator-1", "a test"]);
 }

@@ -31,7 +31,7 @@ async fn a_change_touches_only_what_its_preview_showed_and_only_once(world: Worl
     site.confirm(&preview, &[]).await.says(200, "Replayed 5 messages");
     assert_eq!(world.bodies(&world.queue).await, numbers([0, 2, 4, 6, 8]));
     let actions = dlq.audit(&Filter::default()).await.unwrap();
-    assert_eq!(actions.iter().filter(|action| action.action == "replay").count(), 1);
+    assert_eq!(actions.iter().filter(|action| action.action.to_string() == "replay").count(), 1);
     site.get("audit", &[]).await.says(200, r#"replay 5 a test class="Even""#).says(200, "on-call");
     site.get("message", &[("id", &id(2).to_string())]).await.says(404, "replay by on-call : a test");
 

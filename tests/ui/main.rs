@@ -2,25 +2,9 @@
 
 #![cfg(all(feature = "cli", unix))]
 
-/// Makes two tests of each scenario.
-macro_rules! on_both {
-    ($($scenario:ident,)*) => {
-        mod fake {
-            $(#[tokio::test]
-            async fn $scenario() {
-                super::$scenario(crate::world::World::fake()).await;
-            })*
-        }
-
-        mod rabbitmq {
-            $(#[tokio::test]
-            #[ignore = "needs RabbitMQ: run scripts/test"]
-            async fn $scenario() {
-                super::$scenario(crate::world::World::real().await).await;
-            })*
-        }
-    };
-}
+#[macro_use]
+#[path = "../support/on_both.rs"]
+mod on_both;
 
 mod access;
 mod browser;
@@ -36,3 +20,6 @@ mod site;
 mod support;
 #[path = "../dlq/world.rs"]
 mod world;
+
+/// These tests wait for sockets, and a paused clock would skip ahead meanwhile.
+const PAUSED: bool = false;

@@ -101,8 +101,8 @@ async fn random_filters_select_what_the_library_selects() {
                 format!("2026-03-01 00:{:02}", (*field.insert(EPOCH + number * 180) - EPOCH) / 60)
             };
             fields.push(match random.u8(..12) {
-                0 => ("class", set(&mut filter.class, ["Even", "Odd"][number as usize % 2].into())),
-                1 => ("cause", set(&mut filter.cause, "panic".into())),
+                0 => ("class", set(&mut filter.error_name, ["Even", "Odd"][number as usize % 2].into())),
+                1 => ("cause", filter.cause.insert("panic".into()).to_string()),
                 2 => ("consumer-version", set(&mut filter.consumer_version, format!("1.{}", number % 2))),
                 3 => ("routing-key", set(&mut filter.routing_key, format!("order.{}", number % 3))),
                 4 => ("correlation-id", set(&mut filter.correlation_id, format!("c{number}"))),

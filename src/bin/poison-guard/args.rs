@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use clap::builder::NonEmptyStringValueParser as Text;
 use clap::{Args, Parser, Subcommand};
 use humantime::parse_duration;
-use lapin_poison_guard::RetryPolicy;
 use lapin_poison_guard::dlq::{AuditStorage, Error, Filter, Layout, parse_moment};
+use lapin_poison_guard::{Class, Quarantine, RetryPolicy};
 
 /// Looks into RabbitMQ dead-letter queues, and replays, edits or discards their messages.
 #[derive(Parser)]
@@ -261,15 +261,15 @@ pub struct Filters {
     /// Any of these ids; the start of one will do
     #[arg(long = "id", value_name = "ID", value_delimiter = ',', value_parser = Text::new())]
     pub ids: Vec<String>,
-    /// This class of error
+    /// This name of an error, as in the header dlq-exception-class
     #[arg(long, value_parser = Text::new())]
     class: Option<String>,
     /// This cause, such as exhausted, non-retryable, panic or crash
     #[arg(long, value_parser = Text::new())]
     cause: Option<String>,
     /// This classification: transient, non-retryable or unknown
-    #[arg(long, value_parser = Text::new())]
-    classification: Option<String>,
+    #[arg(long)]
+    classification: Option<Class>,
     /// Failed in this version of the consumer
     #[arg(long, value_name = "VERSION", value_parser = Text::new())]
     consumer_version: Option<String>,
@@ -320,26 +320,18 @@ impl Filters {
             Some((name, value)) => (name.into(), Some(value.into())),
             None => (text.clone(), None),
         };
-        let mut filter = Filter {
-            classification: self.classification,
-            message_id: self.message_id,
-            message_type: self.message_type,
-            max_replays: self.max_replays,
-            unedited: self.unedited,
-            class: self.class,
-            cause: self.cause,
-            consumer_version: self.consumer_version,
-            since: self.since,
-            until: self.until,
-            queue: self.from_queue,
-            routing_key: self.routing_key,
-            correlation_id: self.correlation_id,
-            headers: self.header.iter().map(header).collect(),
-            reason: self.reason,
-            body: self.body,
-            limit: self.limit,
-            ..Filter::default()
-        };
+        let mut filter = Filter::default().unedited(self.unedited);
+        filter.error_name = self.class;
+        filter.classification = self.classification;
+        filter.cause = self.cause.as_deref().map(Into::into);
+        filter.consumer_version = self.consumer_version;
+        (filter.since, filter.until) = (self.since, self.until);
+        (filter.queue, filter.routing_key) = (self.from_queue, self.routing_key);
+        (filter.correlation_id, filter.message_id) = (self.correlation_id, self.message_id);
+        filter.message_type = self.message_type;
+        filter.headers = self.header.iter().map(header).collect();
+        (filter.reason, filter.body) = (self.reason, self.body);
+        (filter.max_replays, filter.limit) = (self.max_replays, self.limit);
         self.ids.iter().try_for_each(|id| filter.add_id(id))?;
         Ok(filter)
     }
@@ -364,6 +356,9 @@ pub struct Guard {
     /// The routing key for --dlx
     #[arg(long, value_name = "KEY", requires = "dlx")]
     dlx_routing_key: Option<String>,
+    /// The guard drops and counts, and has no dead-letter queue
+    #[arg(long, conflicts_with = "dlx")]
+    drop_and_count: bool,
 }
 
 impl Guard {
@@ -378,10 +373,14 @@ impl Guard {
         if let Some(delays) = self.delays.clone() {
             layout = layout.retry(&RetryPolicy::new().delays(delays));
         }
-        match &self.dlx {
-            Some(exchange) => layout.dead_letter_exchange(exchange, self.dlx_routing_key.as_deref()),
-            None => layout,
-        }
+        let quarantine = match &self.dlx {
+            Some(exchange) => {
+                self.dlx_routing_key.iter().fold(Quarantine::new().exchange(exchange), Quarantine::routing_key)
+            }
+            None if self.drop_and_count => Quarantine::drop_and_count(),
+            None => return layout,
+        };
+        layout.quarantine(&quarantine).expect("clap refuses the options that conflict")
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use lapin_poison_guard::dlq::{Canary, Dlq, Filter, Outcome, Plan, Replay, Stats, printable_lines};
+use lapin_poison_guard::dlq::{Dlq, Filter, Outcome, Plan, Replay, Stats, printable_lines};
 use serde_json::json;
 
 use crate::args::{Consent, ReplayArgs, Selection};
@@ -30,8 +30,9 @@ impl Session {
     pub async fn replay(&self, args: ReplayArgs) -> Result {
         let blind = args.selection.all && args.rate.is_none() && args.canary.is_none();
         let filter = args.selection.filter(None)?;
-        let canary = args.canary.map(|count| Canary { count, watch: args.watch });
-        let replay = Replay { rate: args.rate, canary, to: args.to };
+        let mut replay =
+            args.canary.into_iter().fold(Replay::default(), |replay, count| replay.canary(count, args.watch));
+        (replay.rate, replay.to) = (args.rate, args.to);
         let dlq = self.connect(&args.dlq).await?;
         let plan = self.plan(dlq, filter, blind, &args.consent).await?;
         dlq.check_routes(&plan, &replay).await?;

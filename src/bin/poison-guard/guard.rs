@@ -5,7 +5,7 @@ use std::io::Write;
 use lapin_poison_guard::dlq::{Finding, Health, Layout, Management, printable, printable_lines};
 
 use crate::args::{Consent, Guard};
-use crate::print::{self, or_dash};
+use crate::print::{self, lowercase, or_dash};
 use crate::{Exit, Result, Session};
 
 impl Session {
@@ -18,7 +18,7 @@ impl Session {
             let worst = row.findings.first().map(|finding| format!("{}: {}", finding.name, or_dash(&finding.note)));
             let note = print::brief(&worst.unwrap_or_default(), 160);
             [
-                state(row.health),
+                lowercase(row.health),
                 or_dash(&row.queue),
                 consumers,
                 backlog,
@@ -44,7 +44,14 @@ impl Session {
         // A monitor that reads only the first line must still get the verdict.
         let _closed = self.report(&findings, ["STATE", "KIND", "NAME", "READY", "CONSUMERS", "NOTE"], |finding| {
             let (ready, consumers) = (or_dash(&finding.ready), or_dash(&finding.consumers));
-            [state(finding.health), finding.kind.into(), finding.name.clone(), ready, consumers, advise(finding)]
+            [
+                lowercase(finding.health),
+                lowercase(finding.kind),
+                finding.name.clone(),
+                ready,
+                consumers,
+                advise(finding),
+            ]
         });
         Ok(match findings.iter().map(|finding| finding.health).max() {
             Some(Health::Critical) => {
@@ -128,10 +135,6 @@ impl Session {
         }
         Ok(Exit::Done)
     }
-}
-
-fn state(health: Health) -> String {
-    format!("{health:?}").to_lowercase()
 }
 
 /// The note, and then the fix.

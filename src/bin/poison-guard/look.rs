@@ -47,7 +47,8 @@ impl Session {
             head,
             |_| true,
             |entry| {
-                let [cause, class, reason] = [&entry.cause, &entry.class, &entry.reason].map(or_dash);
+                let (cause, class, reason) =
+                    (or_dash(&entry.cause), or_dash(&entry.error_name), or_dash(&entry.reason));
                 let (id, attempts) = (entry.id.to_string(), or_dash(&entry.attempts));
                 print::row([&id, &time(entry.failed_at), &cause, &attempts, &class, &reason])
             },
@@ -113,8 +114,8 @@ impl Session {
         let actions = self.connect(&look.dlq).await?.audit(&look.filters.filter()?).await?;
         let head = ["AT", "ACTION", "MESSAGES", "RESULT", "USER", "OPERATOR", "SELECTION", "WHY"];
         self.report(&actions, head, |action| {
-            let [name, operator, selection, why] =
-                [&action.action, &action.operator, &action.selection, &action.why].map(String::clone);
+            let name = action.action.to_string();
+            let [operator, selection, why] = [&action.operator, &action.selection, &action.why].map(String::clone);
             let mut count = action.messages.len().to_string();
             count.extend(
                 (!action.unconfirmed.is_empty()).then(|| format!(" (+{} unconfirmed)", action.unconfirmed.len())),

@@ -148,7 +148,7 @@ impl Session {
                 state.set_len(total);
                 state.set_pos(done);
             });
-            bar.set_message(work);
+            bar.set_message(print::lowercase(work));
         });
         Ok(self.dlq.get_or_init(|| dlq))
     }

@@ -1,6 +1,6 @@
 //! Turns results into text. All that comes from a message passes through [`printable`].
 
-use std::fmt::Write;
+use std::fmt::{Debug, Write};
 use std::time::Duration;
 
 use lapin_poison_guard::dlq::{Entry, Stats, format_body, format_time, printable, printable_lines};
@@ -19,6 +19,11 @@ pub fn time(seconds: Option<u64>) -> String {
 
 pub fn or_dash(value: &Option<impl ToString>) -> String {
     value.as_ref().map_or("-".into(), ToString::to_string)
+}
+
+/// The name of an enum's variant.
+pub fn lowercase(variant: impl Debug) -> String {
+    format!("{variant:?}").to_lowercase()
 }
 
 pub fn messages(count: u64) -> String {
@@ -50,7 +55,8 @@ pub fn groups(stats: &Stats, most: usize) -> String {
     let groups = stats.groups();
     let rows = groups.iter().take(most).map(|group| {
         let (first, last, reason) = (time(group.first_seen), time(group.last_seen), or_dash(&group.sample_reason));
-        let [class, cause, version] = [&group.class, &group.cause, &group.consumer_version].map(or_dash);
+        let (class, cause, version) =
+            (or_dash(&group.error_name), or_dash(&group.cause), or_dash(&group.consumer_version));
         [group.count.to_string(), class, cause, version, first, last, brief(&reason, 120)]
     });
     let table = table(["COUNT", "CLASS", "CAUSE", "VERSION", "FIRST SEEN", "LAST SEEN", "SAMPLE REASON"], rows);
@@ -80,11 +86,10 @@ pub fn entry(entry: &Entry) -> String {
     };
     field("id", &entry.id.to_string());
     field("failed at", &time(entry.failed_at));
-    for (name, value) in
-        [("queue", &entry.queue), ("cause", &entry.cause), ("class", &entry.class), ("reason", &entry.reason)]
-    {
-        field(name, &or_dash(value));
-    }
+    field("queue", &or_dash(&entry.queue));
+    field("cause", &or_dash(&entry.cause));
+    field("class", &or_dash(&entry.error_name));
+    field("reason", &or_dash(&entry.reason));
     let record = entry.to_json();
     for section in ["properties", "headers"] {
         field("", "");

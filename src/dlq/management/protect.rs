@@ -8,7 +8,7 @@ use super::hazard::{self, Hazard, Role};
 use super::report;
 use super::vhost::{Settings, Source, StoredPolicy, Vhost};
 use crate::dlq::layout::{GUARD_PRIORITY, pattern, policy_keys};
-use crate::dlq::{Finding, Health, Policy};
+use crate::dlq::{Finding, FindingKind, Health, Policy};
 use crate::topology::{self, Destination};
 
 /// What would mend a queue's findings, and what would remain.
@@ -57,11 +57,11 @@ pub(super) fn judge(settings: &Settings<'_>, role: Role, subject: &Subject) -> J
     let name = &settings.queue.name;
     if !settings.are_known() {
         let note = "policies not checked: the broker has no statistics of this queue, as in its first seconds";
-        let findings = vec![(Finding::new("policy", name).noted(Health::Warning, note), false)];
+        let findings = vec![(Finding::new(FindingKind::Policy, name).noted(Health::Warning, note), false)];
         return Judgement { findings, ..Judgement::default() };
     }
     let hazards = hazard::of_queue(settings, role);
-    let finding = |hazard: &Hazard<'_>| Finding::new("policy", name).noted(hazard.health, &hazard.note);
+    let finding = |hazard: &Hazard<'_>| Finding::new(FindingKind::Policy, name).noted(hazard.health, &hazard.note);
     if hazards.iter().all(|hazard| hazard.health == Health::Ok) {
         let findings = hazards.iter().map(|hazard| (finding(hazard), false)).collect();
         return Judgement { findings, ..Judgement::default() };
@@ -108,9 +108,6 @@ fn policy(settings: &Settings<'_>, role: Role, subject: &Subject) -> Policy {
         // Its dead letters go where they went before.
         keys.remove("dead-letter-exchange");
         keys.remove("dead-letter-routing-key");
-    }
-    if is_work && role.drops {
-        keys.insert("delivery-limit".into(), i32::MAX.into());
     }
     if !queue.is_quorum() {
         // With one of these, the broker would not apply the policy at all.

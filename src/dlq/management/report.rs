@@ -5,7 +5,7 @@ use super::hazard::Role;
 use super::protect;
 use super::vhost::{Binding, Queue, Vhost};
 use crate::broker::Object;
-use crate::dlq::{Finding, Health, Layout, Overview, worst_first};
+use crate::dlq::{Finding, FindingKind, Health, Layout, Overview, worst_first};
 use crate::topology::{DeadLetters, Destination};
 
 pub(super) fn overview(mut vhost: Vhost) -> Vec<Overview> {
@@ -34,7 +34,7 @@ pub(super) fn check(vhost: &Vhost, subject: &Subject, max_dead: u32) -> Vec<Find
         Subject::Dlq(_) => Vec::new(),
     };
     if let Some(dlq) = subject.dlq(vhost).and_then(|name| vhost.queues.get(&name))
-        && !findings.iter().any(|finding| finding.kind == "queue" && finding.name == dlq.name)
+        && !findings.iter().any(|finding| finding.kind == FindingKind::Queue && finding.name == dlq.name)
     {
         findings.push(depth(dlq, Destination::DeadLetters, max_dead));
     }
@@ -81,9 +81,11 @@ fn objects(vhost: &Vhost, layout: &Layout, max_dead: u32) -> Vec<Finding> {
             Some(found) => queue(found, to, layout, max_dead),
             None if vhost.exchanges.contains_key(name) && to != Destination::Work => {
                 let fix = "start the guard; if you deleted the queue, delete the exchange of the same name too";
-                Finding::new("queue", name).noted(Health::Critical, "was deleted, with whatever it held").fixed_by(fix)
+                Finding::new(FindingKind::Queue, name)
+                    .noted(Health::Critical, "was deleted, with whatever it held")
+                    .fixed_by(fix)
             }
-            None => Finding::new("queue", name).missing(),
+            None => Finding::new(FindingKind::Queue, name).missing(),
         }),
         (Object::Exchange { name, .. }, _) => Some(exchange(vhost, name, layout)),
         _ => None,
@@ -113,7 +115,7 @@ fn queue(queue: &Queue, to: Destination, layout: &Layout, max_dead: u32) -> Find
 }
 
 fn exchange(vhost: &Vhost, name: &str, layout: &Layout) -> Finding {
-    let finding = Finding::new("exchange", name);
+    let finding = Finding::new(FindingKind::Exchange, name);
     let Some(exchange) = vhost.exchanges.get(name) else { return finding.missing() };
     let problem = match &layout.0.dead_letters {
         _ if exchange.internal => "is internal, so it takes no copy",
@@ -149,8 +151,8 @@ pub(super) fn missing_bindings(vhost: &Vhost, subject: &Subject) -> Vec<([String
     let Subject::Guard(layout) = subject else { return Vec::new() };
     let bindings = [layout.0.guard_exchange(), layout.0.dlx()].into_iter().flat_map(|name| vhost.bindings_of(&name));
     let finding = |Binding { source, destination, routing_key, .. }: &Binding| {
-        let finding =
-            Finding::new("binding", destination).noted(Health::Critical, format!("is not bound to {source:?}"));
+        let finding = Finding::new(FindingKind::Binding, destination)
+            .noted(Health::Critical, format!("is not bound to {source:?}"));
         ([source, destination, routing_key].map(Clone::clone), finding.fixed_by(subject.protect_command()))
     };
     bindings.filter(|binding| binding.missing).map(finding).collect()

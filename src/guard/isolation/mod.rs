@@ -44,14 +44,24 @@ pub(super) struct History {
     interrupted: Option<(Uuid, u32)>,
 }
 
-/// The scheduler passes each on, and describes it.
 #[derive(Debug)]
 pub(super) enum Action {
+    Run(Vec<Job>),
+    Request(Request),
+}
+
+#[derive(Debug)]
+pub(super) enum Request {
+    /// Get a suspect, and answer with [`Isolation::fetched`].
     Fetch,
+    /// Wait until no handler of the process runs, let none start, and answer with [`Isolation::locked`].
     Lock,
     Unlock,
-    Run(Vec<Job>),
-    Requeue { job: Job, last_chance: Option<Uuid> },
+    /// Copy a suspect to the end of its queue, marked with `last_chance`.
+    Requeue {
+        job: Job,
+        last_chance: Option<Uuid>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,7 +123,7 @@ pub(super) struct Isolation {
     /// The ids that were sent to the end of the queue. When one comes again, the whole queue has been seen.
     passed: HashSet<Uuid>,
     repeats: usize,
-    actions: VecDeque<Action>,
+    requests: VecDeque<Request>,
 }
 
 impl Isolation {
@@ -132,7 +142,7 @@ impl Isolation {
             running: BTreeMap::new(),
             passed: HashSet::new(),
             repeats: 0,
-            actions: VecDeque::new(),
+            requests: VecDeque::new(),
         }
     }
 
@@ -159,7 +169,7 @@ impl Isolation {
         self.fetch_again();
     }
 
-    /// Takes the answer to [`Action::Fetch`]. A last chance that this guard knows not to have crashed is not lost.
+    /// Takes the answer to [`Request::Fetch`]. A last chance that this guard knows not to have crashed is not lost.
     pub fn fetched(&mut self, job: Option<&mut Job>) {
         let again = job.is_some() || self.queue == Queue::Fetching { again: true };
         self.queue = if again { Queue::MayHaveMore } else { Queue::Empty };
@@ -214,7 +224,7 @@ impl Isolation {
             }
             _ => {}
         }
-        self.actions.push_back(Action::Requeue { job, last_chance });
+        self.requests.push_back(Request::Requeue { job, last_chance });
     }
 
     pub fn locked(&mut self) {
@@ -222,7 +232,7 @@ impl Isolation {
             self.stage = Stage::Locked;
             self.fetch_again();
         } else {
-            self.actions.push_back(Action::Unlock);
+            self.requests.push_back(Request::Unlock);
         }
     }
 
@@ -249,7 +259,7 @@ impl Isolation {
         if matches!(self.stage, Stage::Draining | Stage::Locking | Stage::Locked) || !self.held.is_empty() {
             self.enter(Stage::Groups);
         }
-        self.actions.extend(self.held.drain(..).map(|job| Action::Requeue { job, last_chance: None }));
+        self.requests.extend(self.held.drain(..).map(|job| Request::Requeue { job, last_chance: None }));
     }
 
     pub fn poll(&mut self, now: Instant, conditions: Conditions) -> Option<Action> {
@@ -258,15 +268,15 @@ impl Isolation {
             Stage::Waiting if self.stable_at <= now && self.held.is_empty() => self.expect(),
             Stage::Draining if conditions.running == 0 => {
                 self.stage = Stage::Locking;
-                self.actions.push_back(Action::Lock);
+                self.requests.push_back(Request::Lock);
             }
             Stage::Settling(_) if conditions.moved => self.enter(Stage::Groups),
             Stage::Locked | Stage::Marked(_) if gone => self.enter(Stage::Groups),
             Stage::Groups if gone => self.passed.clear(),
             _ => {}
         }
-        if let Some(action) = self.actions.pop_front() {
-            return Some(action);
+        if let Some(request) = self.requests.pop_front() {
+            return Some(Action::Request(request));
         }
         if !self.has_work() || now < self.quiet_at || !(conditions.may_start || self.stopping) {
             return None;
@@ -277,7 +287,7 @@ impl Isolation {
                 return None;
             }
             self.queue = Queue::Fetching { again: false };
-            return Some(Action::Fetch);
+            return Some(Action::Request(Request::Fetch));
         }
         if fit == 0 || !conditions.moved {
             return None;
@@ -364,7 +374,7 @@ impl Isolation {
 
     fn enter(&mut self, stage: Stage) {
         if !matches!(self.stage, Stage::Groups | Stage::Waiting | Stage::Draining | Stage::Locking) {
-            self.actions.push_back(Action::Unlock);
+            self.requests.push_back(Request::Unlock);
         }
         self.passed.clear();
         (self.stage, self.repeats) = (stage, 0);

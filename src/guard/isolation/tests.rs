@@ -54,7 +54,7 @@ impl Rig {
         let conditions = Conditions { running: self.running.len(), may_start: true, moved: self.moved };
         let Some(action) = self.isolation.poll(self.now, conditions) else { return false };
         match action {
-            Action::Fetch => {
+            Action::Request(Request::Fetch) => {
                 self.fetches += 1;
                 assert!(self.fetches < 200, "it fetches for ever");
                 let mut job = self.queue.pop_front();
@@ -65,13 +65,13 @@ impl Rig {
                     None => {}
                 }
             }
-            Action::Lock => {
+            Action::Request(Request::Lock) => {
                 self.locked = true;
                 self.isolation.locked();
             }
-            Action::Unlock => self.locked = false,
+            Action::Request(Request::Unlock) => self.locked = false,
             Action::Run(jobs) => self.running.extend(jobs),
-            Action::Requeue { job, last_chance } => self.requeue(job, last_chance),
+            Action::Request(Request::Requeue { job, last_chance }) => self.requeue(job, last_chance),
         }
         true
     }
@@ -231,7 +231,10 @@ fn a_suspect_that_is_stored_during_a_fetch_that_finds_none_is_still_fetched() {
     let mut rig = Rig::with(1, &[]);
     let conditions = Conditions { running: 0, may_start: true, moved: true };
     assert!(rig.isolation.poll(rig.now, Conditions { may_start: false, ..conditions }).is_none());
-    assert!(matches!(rig.isolation.poll(rig.now, conditions), Some(Action::Fetch)) && rig.isolation.is_settling());
+    assert!(
+        matches!(rig.isolation.poll(rig.now, conditions), Some(Action::Request(Request::Fetch)))
+            && rig.isolation.is_settling()
+    );
     rig.isolation.expect();
     assert!(rig.isolation.poll(rig.now, conditions).is_none());
     rig.isolation.fetched(None);

@@ -8,7 +8,7 @@ use super::frame::{Page, heading};
 use super::list::paginate;
 use super::parts::{self, ago, brief, counted, empty, lines, number, time};
 use super::{Answer, Visit, change};
-use crate::dlq::Action;
+use crate::dlq::{Action, ActionKind};
 use crate::ui::params::Params;
 use crate::ui::problem::Problem;
 
@@ -44,7 +44,7 @@ fn table(visit: &Visit, dlq: &Params, actions: &[Action]) -> Result<Markup, Prob
                     @for action in shown {
                         tr {
                             td.fit.small { (time(Some(action.at))) }
-                            td.fit { span.tag.bad[action.action == "discard"].cut { (brief(&action.action)) } }
+                            td.fit { span.tag.bad[action.action == ActionKind::Discard].cut { (brief(&action.action.to_string())) } }
                             td.fit.number data-label="Messages" {
                                 @match action.messages[..] {
                                     [id] => a href=(dlq.with("id", id).link("message")) { "1" },
@@ -80,7 +80,7 @@ fn table(visit: &Visit, dlq: &Params, actions: &[Action]) -> Result<Markup, Prob
 /// An action, as a line of a message's history.
 pub fn sentence(action: &Action) -> Markup {
     html! {
-        span.tag { (brief(&action.action)) } " by " b { (brief(&action.operator)) }
+        span.tag { (brief(&action.action.to_string())) } " by " b { (brief(&action.operator)) }
         @if !action.why.is_empty() { ": " (lines(&action.why)) }
     }
 }

@@ -61,8 +61,8 @@ fn consent(Visit { params, user, .. }: &Visit) -> Result<Consent, Problem> {
         )));
     }
     let watch = params.read("watch", "a time such as 15s or 2m", |text| humantime::parse_duration(text).ok())?;
-    let canary = params.number("canary", "1 or more")?.map(|count| Canary { count, watch: watch.unwrap_or(WATCH) });
-    let replay = Replay { rate: params.number("rate", "1 or more")?, canary, to: params.get("to").map(Into::into) };
+    let canary = params.parsed("canary", "1 or more")?.map(|count| Canary { count, watch: watch.unwrap_or(WATCH) });
+    let replay = Replay { rate: params.parsed("rate", "1 or more")?, canary, to: params.get("to").map(Into::into) };
     Ok(Consent { user: user.name.clone(), why: why.into(), replay, form: params.clone() })
 }
 

@@ -5,15 +5,15 @@ use std::collections::BTreeSet;
 use maud::{Markup, html};
 
 use super::parts::{brief, field, time};
-use crate::dlq::{Group, parse_time};
+use crate::dlq::{Group, cause, parse_time};
 use crate::ui::params::{FILTER_FIELDS, Params};
 
 /// `groups` gives the values to suggest.
 pub fn form(selection: &Params, groups: &[&Group]) -> Markup {
     let suggestions = |name| -> BTreeSet<_> {
         let values = groups.iter().take(100).filter_map(|group| match name {
-            "class" => group.class.as_deref(),
-            "cause" => group.cause.as_deref(),
+            "class" => group.error_name.as_deref(),
+            "cause" => cause::name(&group.cause),
             _ => group.consumer_version.as_deref(),
         });
         values.filter(|value| value.len() < 300).collect()

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use maud::{Markup, html};
 
 use super::parts::{self, ago, brief, counted, number, post, time};
-use crate::dlq::{Group, Stats};
+use crate::dlq::{Group, Stats, cause};
 use crate::ui::params::Params;
 
 const SHOWN: usize = 8;
@@ -17,7 +17,7 @@ fn across_versions(stats: &Stats) -> Vec<Group> {
     let mut groups = stats.groups();
     groups.sort_by_key(|group| group.first_seen.unwrap_or(u64::MAX));
     for group in groups {
-        let at = *index.entry((&group.class, &group.cause)).or_insert(joined.len());
+        let at = *index.entry((&group.error_name, &group.cause)).or_insert(joined.len());
         match joined.get_mut(at) {
             Some(first) => {
                 (first.count, first.last_seen) = (first.count + group.count, first.last_seen.max(group.last_seen))
@@ -57,15 +57,15 @@ fn table(groups: &[Group], selection: &Params, may_change: bool) -> Markup {
             } }
             tbody {
                 @for group in groups {
-                    @let only = selection.narrowed("class", group.class.as_deref());
-                    @let only = only.narrowed("cause", group.cause.as_deref());
+                    @let only = selection.narrowed("class", group.error_name.as_deref());
+                    @let only = only.narrowed("cause", cause::name(&group.cause));
                     // A limit would be counted anew within the group, and reach other messages.
                     @let only = if only.get("limit").is_some() { only.with("limit", group.count) } else { only };
                     tr {
                         td.number.count.fit data-label="Count" { (number(group.count)) }
                         td.main {
-                            a.name href=(only.link("failures")) { (parts::class(group.class.as_deref())) }
-                            " " (parts::cause(group.cause.as_deref()))
+                            a.name href=(only.link("failures")) { (parts::class(group.error_name.as_deref())) }
+                            " " (parts::cause(&group.cause))
                             div.muted.small.clamp { (brief(group.sample_reason.as_deref().unwrap_or_default())) }
                         }
                         td.fit.small data-label="Began" {
@@ -99,9 +99,9 @@ pub fn summary(stats: &Stats) -> Markup {
                         td.number.count.fit { (number(group.count)) }
                         td {
                             span.name {
-                                (parts::class(group.class.as_deref()))
+                                (parts::class(group.error_name.as_deref()))
                             }
-                            " " (parts::cause(group.cause.as_deref()))
+                            " " (parts::cause(&group.cause))
                             div.muted.small.clamp { (brief(group.sample_reason.as_deref().unwrap_or_default())) }
                         }
                     }

@@ -20,7 +20,7 @@ pub fn paginate<'a, T>(
     link: impl Fn(usize) -> String,
 ) -> Result<(impl Iterator<Item = &'a T>, Markup), Problem> {
     let pages = items.len().div_ceil(PAGE_SIZE).max(1);
-    let page = params.number::<NonZeroUsize>("page", "1 or more")?.map_or(1, usize::from).min(pages);
+    let page = params.parsed::<NonZeroUsize>("page", "1 or more")?.map_or(1, usize::from).min(pages);
     let links = html! {
         @if pages > 1 {
             nav.row aria-label="Pages" {
@@ -83,7 +83,7 @@ fn row(dlq: &str, entry: &Entry) -> Markup {
             td.main {
                 a.clamp href=(message_link(dlq, entry)) { (headline(entry)) }
                 div.muted.small.clamp {
-                    (parts::class(entry.class.as_deref()))
+                    (parts::class(entry.error_name.as_deref()))
                     @if entry.replays > 0 { " · replayed " (counted(entry.replays, "time")) }
                     @if let Some(key) = &entry.parked_key { " " span.tag.warn { "holds up " (brief(key)) } }
                 }

@@ -27,7 +27,7 @@ const BACKTRACES: [&str; 6] = [
 ];
 
 fn id(params: &Params) -> Result<Uuid, Problem> {
-    params.number("id", "a message's id")?.ok_or_else(|| Problem::bad_input("“id” is missing."))
+    params.parsed("id", "a message's id")?.ok_or_else(|| Problem::bad_input("“id” is missing."))
 }
 
 /// The whole message that the field `id` names.
@@ -88,10 +88,10 @@ fn failure(visit: &Visit, entry: &Entry) -> Markup {
         section.card #failure {
             header.row.toolbar {
                 h2.grow {
-                    a href=(dlq.narrowed("class", entry.class.as_deref()).link("failures")) {
-                        (parts::class(entry.class.as_deref()))
+                    a href=(dlq.narrowed("class", entry.error_name.as_deref()).link("failures")) {
+                        (parts::class(entry.error_name.as_deref()))
                     }
-                    " " (parts::cause(entry.cause.as_deref()))
+                    " " (parts::cause(&entry.cause))
                 }
                 @if visit.may_change() {
                     (post(&this.with("action", "replay").link("preview"), "Replay…", ""))

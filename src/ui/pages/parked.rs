@@ -49,7 +49,7 @@ fn keys(visit: &Visit, name: &str, snapshot: &Snapshot) -> Result<Markup, Proble
                                 td.main.name { (brief(key)) }
                                 td.main {
                                     a.clamp href=(message_link(name, entry)) { (headline(entry)) }
-                                    div.muted.small { (parts::class(entry.class.as_deref())) }
+                                    div.muted.small { (parts::class(entry.error_name.as_deref())) }
                                 }
                                 td.fit.small data-label="Since" { (ago(entry.failed_at)) }
                                 @if visit.may_change() {

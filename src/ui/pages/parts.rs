@@ -4,9 +4,10 @@ use std::borrow::Cow;
 
 use maud::{Markup, html};
 
-use crate::dlq::{format_time, printable};
+use crate::Cause;
+use crate::dlq::{DeadLetterCause, Phase, format_time, printable};
 use crate::ui::problem::Problem;
-use crate::ui::queue::Progress;
+use crate::ui::queue::{Progress, Step};
 
 /// Keeps line breaks and tabs.
 pub fn lines(text: &str) -> String {
@@ -61,12 +62,9 @@ pub fn class(class: Option<&str>) -> Cow<'_, str> {
     class.filter(|class| !class.trim().is_empty()).map_or("No class".into(), brief)
 }
 
-pub fn cause(cause: Option<&str>) -> Markup {
-    html! {
-        @if let Some(cause) = cause {
-            span.tag.bad[matches!(cause, "panic" | "crash")] { (brief(cause)) }
-        }
-    }
+pub fn cause(cause: &Option<DeadLetterCause>) -> Markup {
+    let bad = matches!(cause, Some(DeadLetterCause::Guard(Cause::Panic | Cause::Crash)));
+    html! { @if let Some(cause) = cause { span.tag.bad[bad] { (brief(cause.as_str())) } } }
 }
 
 /// Our own text, with commands between backticks.
@@ -103,11 +101,11 @@ pub fn progress(progress: &Progress) -> Markup {
     let (work, done, total) = progress.get();
     let of = format!("{} of {}", number(done), number(total));
     let text = match work {
-        Progress::QUEUED => "Waiting for another change or look at this queue to end".into(),
-        "reading" => format!("Reading the queue: {of}"),
-        "watching" => format!("Watching whether the canaries come back: {of} seconds"),
-        "changing" => format!("{of} done"),
-        _ => "Connecting to the broker".into(),
+        Step::Queued => "Waiting for another change or look at this queue to end".into(),
+        Step::Working(Phase::Reading) => format!("Reading the queue: {of}"),
+        Step::Working(Phase::Watching) => format!("Watching whether the canaries come back: {of} seconds"),
+        Step::Working(Phase::Changing) => format!("{of} done"),
+        Step::Connecting => "Connecting to the broker".into(),
     };
     html! { label { (text) progress value=[(total > 0).then_some(done)] max=(total.max(1)) {} } }
 }

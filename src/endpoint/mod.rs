@@ -1,5 +1,7 @@
 //! Where to connect, and how.
 
+mod pool;
+
 use std::fmt;
 use std::io;
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use lapin::{ConnectionProperties, ErrorKind};
 use crate::Error;
 use crate::broker::{ACCESS_REFUSED, Connection, NOT_ALLOWED, reply_code};
 use crate::process::{Process, ThisProcess};
+use pool::Pool;
 
 /// A node that accepts the socket and then says nothing must not hold up the next one.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -34,10 +37,13 @@ pub(crate) trait Fake: Process {
 ///     .properties(ConnectionProperties::default().with_connection_name("billing".into()));
 /// ```
 #[derive(Clone, Default)]
+#[must_use]
 pub struct Endpoint {
     nodes: Vec<String>,
     tls: OwnedTLSConfig,
     properties: Option<ConnectionProperties>,
+    /// The most guards on one connection, and the connections for consuming and for publishing.
+    shared: Option<(usize, Arc<[Pool; 2]>)>,
     fake: Option<Arc<dyn Fake>>,
 }
 
@@ -67,6 +73,14 @@ impl Endpoint {
         self
     }
 
+    /// Lets up to this many guards share each pair of connections, if they are given this endpoint or its clones.
+    ///
+    /// By default each guard has a pair of its own. See [many queues](crate::manual::service#many-queues).
+    pub fn guards_per_connection(mut self, guards: usize) -> Self {
+        self.shared = Some((guards, Arc::default()));
+        self
+    }
+
     pub(crate) fn fake(fake: Arc<dyn Fake>) -> Self {
         Self { fake: Some(fake), ..Self::default() }
     }
@@ -80,8 +94,20 @@ impl Endpoint {
         self.connect_as(format!("poison-guard operator on {}", gethostname::gethostname().display())).await
     }
 
+    /// The connections for consuming and for publishing, for the guard of `queue`.
+    pub(crate) async fn connect_guard(&self, queue: &str, host: &str) -> Result<[Arc<dyn Connection>; 2], Error> {
+        let connect = async |index: usize, role| match &self.shared {
+            None => self.connect_as(format!("poison-guard {queue} {role} on {host}")).await,
+            Some((0, _)) => Err(Error::Setting("`guards_per_connection` is 0; use at least 1".into())),
+            Some((limit, pools)) => {
+                pools[index].share(*limit, self.connect_as(format!("poison-guard shared {role} on {host}"))).await
+            }
+        };
+        Ok(tokio::try_join!(connect(0, "consumer"), connect(1, "publisher"))?.into())
+    }
+
     /// Connects to the first node that answers. `name` is for the management UI.
-    pub(crate) async fn connect_as(&self, name: String) -> Result<Arc<dyn Connection>, Error> {
+    async fn connect_as(&self, name: String) -> Result<Arc<dyn Connection>, Error> {
         if let Some(fake) = self.fake.clone() {
             return fake.dial().await.map_err(|source| failed("the fake broker".into(), source));
         }
@@ -148,6 +174,12 @@ fn failed(broker: String, source: lapin::Error) -> Error {
 impl<S: AsRef<str> + ?Sized> From<&S> for Endpoint {
     fn from(uri: &S) -> Self {
         Self::new(uri.as_ref())
+    }
+}
+
+impl From<&Endpoint> for Endpoint {
+    fn from(endpoint: &Endpoint) -> Self {
+        endpoint.clone()
     }
 }
 
