@@ -34,6 +34,14 @@ async fn one_by_one(channel: &Channel, mut consumer: Consumer) -> Result<()> {
         let delivery = consumer.next().await.context("the consumer ended")??;
         match JOB.contender {
             Contender::NoAcks => ensure!(handle(&delivery).await?, "cannot fail without acks"),
+            Contender::RareAcks => {
+                ensure!(handle(&delivery).await?, "cannot fail one message of many");
+                let tag = delivery.delivery_tag;
+                if tag.is_multiple_of(u64::from(JOB.load.prefetch / 2)) || tag == JOB.load.messages {
+                    // The first poll queues the frame, and nothing waits for it to be written.
+                    channel.basic_ack(tag, BasicAckOptions { multiple: true }).now_or_never();
+                }
+            }
             Contender::Serial => settle(channel, delivery).await?,
             _ => {
                 let channel = channel.clone();

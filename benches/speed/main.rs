@@ -87,7 +87,7 @@ fn select(names: &[String]) -> Result<Vec<Scenario>> {
     let suites = [
         ("headline", scenarios::headline()),
         ("latency", scenarios::latency()),
-        ("limits", scenarios::limits()),
+        ("defaults", scenarios::defaults()),
         ("poison", scenarios::poison()),
         ("features", scenarios::features()),
         ("batches", scenarios::batches()),

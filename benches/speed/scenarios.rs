@@ -28,7 +28,7 @@ pub struct Scenario {
 
 #[rustfmt::skip]
 pub fn headline() -> Vec<Scenario> {
-    const ALL: &[Contender] = &[Guard, Shove, Shove16, ShoveBatch, Serial, Tasks, Pipeline, NoAcks];
+    const ALL: &[Contender] = &[Guard, Shove, Shove16, ShoveBatch, Serial, Tasks, Pipeline, RareAcks, NoAcks];
     const ACKING: &[Contender] = &[Guard, Shove, ShoveQuorum, Shove16, Serial, Tasks, Pipeline];
     vec![
         run("healthy", 200_000, ALL).read(&[Rate, Cpu]),
@@ -47,9 +47,8 @@ pub fn latency() -> Vec<Scenario> {
 }
 
 #[rustfmt::skip]
-pub fn limits() -> Vec<Scenario> {
+pub fn defaults() -> Vec<Scenario> {
     vec![
-        run("ceiling", 200_000, &[Guard, Pipeline, NoAcks]).read(&[Rate, Cpu]),
         run("defaults-classic", 80_000, &[Guard, Pipeline]).prefetch(32),
         run("defaults-quorum", 50_000, &[Guard, Pipeline]).prefetch(32).quorum(),
     ]
@@ -195,6 +194,7 @@ impl Contender {
             Serial => "lapin, serial",
             Tasks => "lapin, a task each",
             Pipeline => "lapin, bare pipeline",
+            RareAcks => "lapin, one ack in 128",
             NoAcks => "lapin, no acks",
         }
     }

@@ -33,6 +33,7 @@ pub enum Contender {
     Serial,
     Tasks,
     Pipeline,
+    RareAcks,
     NoAcks,
 }
 
