@@ -34,7 +34,7 @@ async fn handle_batch(messages: Vec<Message>) -> Result<(), Refused> {
 fn guard() -> PoisonGuard<Refused> {
     let guard = match (JOB.contender, JOB.load.poison) {
         (Contender::GuardBatch, _) => {
-            PoisonGuard::new(batch(handle_batch).size(JOB.load.batch.into()).wait(Duration::from_millis(10)))
+            PoisonGuard::new(batch(handle_batch).size(JOB.load.batch.into()).wait(JOB.load.batch_wait()))
         }
         // No handler is called, so the decoder starts the clock.
         (_, Some((_, Poison::Malformed))) => {

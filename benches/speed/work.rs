@@ -83,6 +83,11 @@ pub struct Load {
 }
 
 impl Load {
+    /// Long enough for a batch to fill.
+    pub fn batch_wait(&self) -> Duration {
+        Duration::from_millis(if self.batch > 500 { 2000 } else { 10 })
+    }
+
     pub fn fails(&self, id: u64) -> bool {
         self.fail_every.is_some_and(|n| id.is_multiple_of(n))
     }

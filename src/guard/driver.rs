@@ -378,6 +378,7 @@ impl<'r> Driver<'r> {
         }
         let summary = self.run.observer.summary();
         if let Some(with_delays) = self.monitor.start(self.now, summary.retried + summary.snoozed) {
+            self.order.expect_depth();
             self.link.survey(Question { with_delays, with_work: self.monitor.expects_suspects() });
         }
         // What has waited so long might pass the broker's consumer time-out.

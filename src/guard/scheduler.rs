@@ -12,6 +12,9 @@ use crate::Cause;
 use crate::policy::Breaker;
 use crate::process::Process;
 
+/// Suspects are fetched by a get each, and a quorum queue answers ever more slowly while thousands of those are held.
+const MAX_SUSPECT_BATCH: usize = 256;
+
 #[derive(Debug)]
 pub(super) enum Action {
     Run(Vec<Job>),
@@ -48,7 +51,8 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub fn new(settings: &Settings, Memory { history, breaker }: Memory, now: Instant) -> Self {
-        let isolation = Isolation::new(settings.capacity(), settings.batch.0, history, now);
+        let batch = settings.batch.0.min(MAX_SUSPECT_BATCH);
+        let isolation = Isolation::new(settings.concurrency.saturating_mul(batch), batch, history, now);
         Self {
             backlog: Backlog::new(settings.batch),
             moves: Moves::default(),

@@ -90,13 +90,9 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The most messages that run at once.
-    pub fn capacity(&self) -> usize {
-        self.concurrency.saturating_mul(self.batch.0)
-    }
-
     pub fn prefetch(&self) -> u16 {
-        self.prefetch.unwrap_or(self.capacity().saturating_mul(2).clamp(32, u16::MAX.into()) as u16)
+        let running = self.concurrency.saturating_mul(self.batch.0);
+        self.prefetch.unwrap_or(running.saturating_mul(2).clamp(32, u16::MAX.into()) as u16)
     }
 
     pub fn on_poison(&self) -> Option<OnPoison> {

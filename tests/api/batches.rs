@@ -124,3 +124,18 @@ async fn an_ordered_batch_holds_one_message_of_each_key() {
     run(guard, &["a1", "b1", "X2", "d2", "e3", "f1"]).await;
     assert_eq!(calls.lock().unwrap().join(" "), "aXe a Xe X e b f");
 }
+
+#[tokio::test(start_paused = true)]
+async fn suspects_run_in_batches_of_at_most_256() {
+    let (broker, sizes) = (with_messages(&[]), Arc::new(Mutex::new(Vec::new())));
+    let guard = || {
+        let sizes = sizes.clone();
+        let record =
+            move |messages: Vec<Message>| async move { anyhow::Ok(sizes.lock().unwrap().push(messages.len())) };
+        PoisonGuard::new(batch(record).size(10_000))
+    };
+    broker.run_until_idle(guard(), "orders").await.unwrap();
+    (0..600).for_each(|_| broker.publish("orders.suspects", "1"));
+    broker.run_until_idle(guard(), "orders").await.unwrap();
+    assert_eq!(*sizes.lock().unwrap(), [256, 256, 88]);
+}

@@ -6,8 +6,6 @@
 #[path = "../../speed/work.rs"]
 mod work;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use shove::rabbitmq::{RabbitMqClient, RabbitMqConfig, RabbitMqConsumer};
 use shove::{
@@ -54,7 +52,7 @@ async fn main() -> Result<()> {
     if JOB.contender == Contender::ShoveBatch {
         let options = BatchConsumerOptions::new()
             .with_max_batch_size(JOB.load.batch.into())
-            .with_max_batch_age(Duration::from_millis(10))
+            .with_max_batch_age(JOB.load.batch_wait())
             .without_handler_timeout()
             .with_shutdown(DONE.clone());
         let consumer = broker.batch_consumer();

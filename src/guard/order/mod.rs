@@ -95,6 +95,7 @@ pub(super) struct Order<P> {
     batches: HashMap<u64, Batch<P>>,
     /// The parked queue holds less than it should.
     verify: bool,
+    expected_depth: usize,
     actions: VecDeque<Action>,
 }
 
@@ -102,7 +103,7 @@ impl<P> Order<P> {
     pub fn new(on_poison: Option<OnPoison>) -> Self {
         let (key_check, parked, batches, actions) = Default::default();
         let (early, queues) = (on_poison.map(|_| Vec::new()), KeyQueues::new(on_poison.unwrap_or(OnPoison::Skip)));
-        Self { on_poison, early, key_check, queues, parked, batches, verify: false, actions }
+        Self { on_poison, early, key_check, queues, parked, batches, verify: false, expected_depth: 0, actions }
     }
 
     /// Whether this is the queue's active consumer, and knows what is parked.
@@ -260,8 +261,14 @@ impl<P> Order<P> {
         self.queues.advance_all(time, &mut self.parked);
     }
 
+    /// The broker is being asked for the parked queue's depth. What is parked from now on may not be in its answer.
+    pub fn expect_depth(&mut self) {
+        self.expected_depth = self.parked.least_depth(self.queues.away());
+    }
+
     pub fn check_depth(&mut self, depth: u32) {
-        self.verify |= self.parked.seems_short(depth, self.queues.away());
+        let least = self.expected_depth.min(self.parked.least_depth(self.queues.away()));
+        self.verify |= self.parked.has_unseen() || (depth as usize) < least;
     }
 
     pub fn poll(&mut self, now: Instant, conditions: Conditions) -> Option<Action> {

@@ -114,11 +114,14 @@ impl Parked {
         self.void_records += 2;
     }
 
-    /// Whether the queue, with this `depth`, holds less than the messages and `markers` that it should.
-    pub fn seems_short(&self, depth: u32, markers: usize) -> bool {
-        let count = |which: fn(&&Position) -> bool| self.positions.values().filter(which).count();
-        let stored = count(|state| matches!(state, Position::Stored(_)));
-        count(|state| **state == Position::Unseen) > 0 || (self.is_closed() && (depth as usize) < stored + markers)
+    /// The least depth that the queue should report, with so many `markers`. What a reader holds is not counted.
+    pub fn least_depth(&self, markers: usize) -> usize {
+        let stored = || self.positions.values().filter(|state| matches!(state, Position::Stored(_))).count();
+        if self.is_closed() { stored() + markers } else { 0 }
+    }
+
+    pub fn has_unseen(&self) -> bool {
+        self.positions.values().any(|state| *state == Position::Unseen)
     }
 
     /// Removing what is void reads everything, so it waits until it is worth that.

@@ -16,6 +16,8 @@ use crate::{Error, note};
 
 /// A message that was counted and does not come in this time has expired.
 const COUNTED: Duration = Duration::from_secs(5);
+/// So many at the end of the queue are left to gets, since a consumer would wait for one that was counted in error.
+const FEW: usize = 8;
 /// The longest wait for the answer to one request. Keys wait for a reading, so one that hangs must end the session.
 pub(in crate::guard) const ANSWER: Duration = Duration::from_secs(20);
 
@@ -87,12 +89,12 @@ pub(in crate::guard) struct Search {
 pub(in crate::guard) async fn scan(
     connection: &dyn Connection,
     queue: &str,
-    mut search: Search,
+    search: Search,
 ) -> Result<(Arc<dyn Channel>, Scan), Error> {
     let channel = answer(connection.channel()).await?;
     // What an earlier reader still holds cannot be seen, and it counts as a consumer until that is back.
     let mut pause = Duration::from_millis(1);
-    let mut unread = loop {
+    let unread = loop {
         match answer(channel.inspect(queue)).await? {
             state if state.consumers == 0 => break state.ready as usize,
             _ if pause > Duration::from_secs(4) => tracing::warn!(queue, "waiting for another reader to let go"),
@@ -101,6 +103,12 @@ pub(in crate::guard) async fn scan(
         tokio::time::sleep(pause).await;
     };
 
+    let scan = read(&*channel, queue, unread, search).await?;
+    Ok((channel, scan))
+}
+
+/// `unread` is the depth that the broker has reported.
+async fn read(channel: &dyn Channel, queue: &str, mut unread: usize, mut search: Search) -> lapin::Result<Scan> {
     let mut unsure = search.exhaustive || unread == 0;
     let mut found = Vec::new();
     let mut keys = HashSet::<Key>::new();
@@ -112,36 +120,39 @@ pub(in crate::guard) async fn scan(
         let (size, last) = (footprint(&envelope), envelope.properties.count(header::ORDER_LAST));
         found.push(Found { record, key, size, last, receipt, envelope: keep.then(|| envelope.into()) });
     };
-    // Nothing is acked while reading, so each consumer brings one prefetch of messages and no more.
-    let mut consumers = SelectAll::new();
     let mut prefetch = 256;
-    let mut late = false;
-    while unread > 0 && !late && (search.all || !search.wanted.is_empty()) {
-        prefetch = unread.min(prefetch * 2).min(16_384);
-        consumers.push(answer(channel.consume(queue, prefetch as u16, FieldTable::default())).await?);
-        for _ in 0..prefetch {
-            let Ok(Some(delivery)) = tokio::time::timeout(COUNTED, consumers.next()).await else {
-                late = true;
-                break;
-            };
+    let exhaustive = loop {
+        // Nothing is acked while reading, so each consumer brings one prefetch of messages and no more.
+        let (mut consumers, mut late) = (SelectAll::new(), false);
+        while unread > 0 && !late && (search.all || unsure || !search.wanted.is_empty()) {
+            prefetch = unread.min(prefetch * 2).min(16_384);
+            consumers.push(answer(channel.consume(queue, prefetch as u16, FieldTable::default())).await?);
+            for _ in 0..prefetch {
+                let Ok(Some(delivery)) = tokio::time::timeout(COUNTED, consumers.next()).await else {
+                    late = true;
+                    break;
+                };
+                take(delivery?, &mut search.wanted);
+            }
+            unread -= prefetch;
+        }
+        answer(channel.cancel()).await?;
+        while late && let Some(delivery) = answer(consumers.next().map(Ok)).await? {
             take(delivery?, &mut search.wanted);
         }
-        unread -= prefetch;
-    }
-    answer(channel.cancel()).await?;
-    while late && let Some(delivery) = answer(consumers.next().map(Ok)).await? {
-        take(delivery?, &mut search.wanted);
-    }
-    unsure |= late;
-    // A depth can be out of date, or 0 while the queue has no leader. A get cannot.
-    let mut exhaustive = false;
-    while !exhaustive && (unsure || !search.wanted.is_empty()) {
-        match answer(channel.get(queue)).await? {
-            Some(delivery) => take(delivery, &mut search.wanted),
-            None => exhaustive = true,
+        unsure |= late;
+        if !unsure && search.wanted.is_empty() {
+            break false;
         }
-    }
-    Ok((channel, Scan { found, complete: exhaustive || unread == 0, exhaustive }))
+
+        // A depth can be out of date, or 0 while the queue has no leader. A get cannot.
+        let Some(delivery) = answer(channel.get(queue)).await? else { break true };
+        take(delivery, &mut search.wanted);
+        // A quorum queue keeps a consumer for each get that is not acked, and slows to a crawl under thousands.
+        unread = (answer(channel.inspect(queue)).await?.ready as usize).saturating_sub(FEW);
+        prefetch = 256;
+    };
+    Ok(Scan { found, complete: exhaustive || unread == 0, exhaustive })
 }
 
 async fn answer<T>(request: impl Future<Output = lapin::Result<T>>) -> lapin::Result<T> {
@@ -157,4 +168,28 @@ fn parse(properties: &BasicProperties) -> Option<(&str, Record)> {
         None => Record::Marker(token()?),
     };
     Some((properties.text(header::ORDER_KEY)?, record))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::support::{Kind, Rig};
+
+    #[tokio::test]
+    #[ignore = "needs RabbitMQ: run scripts/test"]
+    async fn what_the_depth_did_not_show_is_read_by_a_few_consumers_and_not_by_a_get_each() {
+        let rig = Rig::new(Kind::Quorum).await;
+        let channel = Connection::channel(&rig.connection).await.unwrap();
+        let marker = |token| Envelope {
+            routing_key: rig.queue.as_str().into(),
+            properties: Record::Marker(token).note("q", "key"),
+            ..Envelope::default()
+        };
+        assert!(channel.publish(&Vec::from_iter((0..1000).map(marker))).await.iter().all(Result::is_ok));
+
+        let search = Search { wanted: HashSet::new(), all: true, exhaustive: true };
+        let scan = read(&*channel, &rig.queue, 10, search).await.unwrap();
+        assert!(scan.exhaustive && scan.found.iter().map(|found| found.record).eq((0..1000).map(Record::Marker)));
+        assert!(channel.inspect(&rig.queue).await.unwrap().consumers < 20);
+    }
 }

@@ -109,6 +109,7 @@ impl Rig {
     }
 
     fn check(&mut self) -> String {
+        self.order.expect_depth();
         self.order.check_depth(self.queue.len() as u32);
         self.settle()
     }
@@ -177,6 +178,20 @@ fn a_key_waits_for_parked_messages_that_the_broker_dead_lettered_in_whatever_ord
     assert_eq!([rig.replay("a1", header::ORDER_TOKEN, token), rig.succeed()], ["a1", ""]);
     assert_eq!(rig.replay("a3", header::ORDER_POSITION, token + 2), "");
     assert_eq!([rig.replay("a2", header::ORDER_POSITION, token + 1), rig.succeed(), rig.succeed()], ["a2", "a3", "a4"]);
+}
+
+#[test]
+fn what_is_parked_while_the_depth_is_on_its_way_causes_no_reading() {
+    let mut rig = Rig::new(OnPoison::Park);
+    rig.deliver(&["a1", "a2"]);
+    rig.quarantine();
+    let depth = rig.queue.len() as u32;
+    rig.order.expect_depth();
+    rig.deliver(&["a3"]);
+    rig.order.check_depth(depth);
+    assert!(rig.order.is_idle());
+    rig.order.check_depth(depth - 1);
+    assert!(!rig.order.is_idle());
 }
 
 #[test]
