@@ -1,8 +1,8 @@
 //! Times the `poison-guard` CLI beside the loops that one would write by hand, and measures its memory.
 //!
-//!     AMQP_URL=... cargo bench --features cli --bench cli -- [--messages 100000] [--body 256] [--loop 5000] [--runs 3]
-//!     AMQP_URL=... cargo bench --features cli --bench cli -- --only replay|discard [--messages 100000]
-//!     AMQP_URL=... RABBITMQ_MANAGEMENT_URL=... cargo bench --features cli --bench cli -- --only overview [--queues 1000]
+//!     scripts/bench cli [--messages 100000] [--body 256] [--loop 5000] [--runs 3]
+//!     scripts/bench cli --only replay|discard [--messages 100000]
+//!     scripts/bench cli --only overview [--queues 1000]
 //!
 //! A time is that of the whole process, and of `stats` the median of `--runs`. The loops take only the first `--loop`
 //! messages of the same queue. Peak memory is sampled from /proc, so it needs Linux.

@@ -1,6 +1,6 @@
 //! Times each page of `poison-guard ui` on a large DLQ, and measures the program's memory.
 //!
-//!     AMQP_URL=... cargo bench --features cli --bench ui -- [--messages 100000] [--body 256] [--runs 9]
+//!     scripts/bench ui [--messages 100000] [--body 256] [--runs 9]
 //!
 //! A time is that of a whole HTTP answer over loopback. Peak memory is read from /proc, so it needs Linux.
 

@@ -116,7 +116,8 @@ impl Filter {
         error_name: impl Into<String>, classification: Class, cause: impl Into<DeadLetterCause>,
         consumer_version: impl Into<String>, since: u64, until: u64, queue: impl Into<String>,
         routing_key: impl Into<String>, correlation_id: impl Into<String>, message_id: impl Into<String>,
-        message_type: impl Into<String>, max_replays: u64, reason: impl Into<String>, body: impl Into<String>, limit: u64
+        message_type: impl Into<String>, max_replays: u64, reason: impl Into<String>, body: impl Into<String>,
+        limit: u64
     }
 
     /// Adds to the [`ids`](field@Self::ids).

@@ -75,7 +75,8 @@ impl<E: fmt::Debug + Send + 'static> PoisonGuard<E> {
         self
     }
 
-    /// Sets how many messages, or batches, may run at once, on all the runtime's threads. The default is 1, in arrival order.
+    /// Sets how many messages, or batches, may run at once, on all the runtime's threads. The default is 1, in
+    /// arrival order.
     pub fn concurrency(mut self, handlers: usize) -> Self {
         self.settings.concurrency = handlers;
         self

@@ -103,7 +103,8 @@ fn report(mut jobs: Vec<Job>, (verdict, mut named): Verdicts, parts: &mut VecDeq
     if let Verdict::Failed(failure) = &verdict {
         let (failed, again) = split(jobs, failure, shared.context.settings.retry.max_attempts);
         jobs = failed;
-        parts.extend(again);
+        // In delivery order, so that one ack covers each part. The broker searches its list for any other ack.
+        again.into_iter().rev().for_each(|part| parts.push_front(part));
     }
     named.sort_by_key(|(index, _)| *index);
     named.dedup_by_key(|(index, _)| *index);

@@ -55,9 +55,9 @@ async fn a_failing_batch_is_split_and_only_the_message_at_fault_pays() {
         [('X', Cause::NonRetryable, ""), ('P', Cause::Panic, ""), ('U', Cause::Exhausted, "U")]
     {
         let (calls, report) = outcome(&format!("ab{letter}defgh")).await;
-        let expected = format!("ab?defgh ab?d efgh ab ?d ? d {retried}").replace('?', &letter.to_string());
+        let expected = format!("ab?defgh ab?d ab ?d ? d efgh {retried}").replace('?', &letter.to_string());
         assert_eq!((calls.as_str(), failed(&report.retried)), (expected.trim_end(), retried.into()));
-        assert_eq!((letters(&report.handled), report.quarantined.len()), ("efghabd".into(), 1));
+        assert_eq!((letters(&report.handled), report.quarantined.len()), ("abdefgh".into(), 1));
         assert_eq!(report.quarantined[0].cause, Some(cause));
     }
 }
@@ -66,10 +66,10 @@ async fn a_failing_batch_is_split_and_only_the_message_at_fault_pays() {
 async fn a_transient_error_or_a_time_out_costs_each_message_an_attempt_and_splits_only_on_the_last() {
     for letter in ["T", "H"] {
         let (calls, report) = outcome(&format!("a{letter}cd")).await;
-        assert_eq!(calls, "a?cd a?cd a? cd a ?".replace('?', letter));
+        assert_eq!(calls, "a?cd a?cd a? a ? cd".replace('?', letter));
         assert_eq!(
             (report.retried.len(), failed(&report.quarantined), letters(&report.handled)),
-            (4, letter.into(), "cda".into())
+            (4, letter.into(), "acd".into())
         );
     }
 }
