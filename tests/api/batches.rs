@@ -130,8 +130,10 @@ async fn suspects_run_in_batches_of_at_most_256() {
     let (broker, sizes) = (with_messages(&[]), Arc::new(Mutex::new(Vec::new())));
     let guard = || {
         let sizes = sizes.clone();
-        let record =
-            move |messages: Vec<Message>| async move { anyhow::Ok(sizes.lock().unwrap().push(messages.len())) };
+        let record = move |messages: Vec<Message>| async move {
+            sizes.lock().unwrap().push(messages.len());
+            anyhow::Ok(())
+        };
         PoisonGuard::new(batch(record).size(10_000))
     };
     broker.run_until_idle(guard(), "orders").await.unwrap();
