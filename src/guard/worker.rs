@@ -193,7 +193,11 @@ impl<E: fmt::Debug + Send + 'static> TypedHandler<E> {
         let failures = match self.handler.as_batch() {
             Some(batch) => batch.start(jobs.iter().map(|job| job.message.clone()).collect()).await,
             None => match self.handler.start(jobs[0].message.clone()) {
-                Ok(running) => running.await.map(|()| Vec::new()),
+                // `run` would catch it too, but unwinding costs time for each frame on the way.
+                Ok(running) => match AssertUnwindSafe(running).catch_unwind().await {
+                    Ok(result) => result.map(|()| Vec::new()),
+                    Err(panic) => return (Verdict::Failed(Failure::of_panic(&*panic).into()), Vec::new()),
+                },
                 Err(error) => return (Verdict::Failed(self.describe(None, &error, &error, alone)), Vec::new()),
             },
         };
