@@ -27,7 +27,7 @@ async fn a_paused_guard_holds_nothing_and_resumes_with_no_attempt_spent() {
             let status = reach(&control, State::Paused).await;
             let ran = calls.all().len() as u32;
             rig.wait_for_depth(&rig.queue, 200 - ran).await;
-            assert_eq!((rig.inspect(&rig.queue).await, status.summary.handled), (Some((200 - ran, 0)), ran.into()));
+            assert_eq!((rig.depth_once_left().await, status.summary.handled), (200 - ran, ran.into()));
             control.resume();
         }
         calls.reach("", 200).await;

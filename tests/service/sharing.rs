@@ -62,7 +62,7 @@ async fn a_guard_that_pauses_stops_or_is_dropped_lets_go_of_its_messages_and_dis
     dropped.calls.reach("hang", 1).await;
     dropped.running.abort();
     wait_until("they are back", async || dropped.rig.inspect("c").await == Some((3, 0))).await;
-    assert_eq!([paused.rig.inspect("a").await, stopped.rig.inspect("b").await], [Some((0, 0)); 2]);
+    assert_eq!([paused.rig.depth_once_left().await, stopped.rig.depth_once_left().await], [0, 0]);
 
     paused.control.resume();
     for service in [paused, other] {

@@ -250,6 +250,14 @@ impl Rig {
         wait_until(&format!("{} has {count} consumers", self.queue), reached).await;
     }
 
+    /// Waits until the work queue has no consumer, and returns its depth. A quorum queue counts a cancelled consumer
+    /// until it has applied that one's last ack.
+    pub async fn depth_once_left(&self) -> u32 {
+        let left = async || self.inspect(&self.queue).await.is_some_and(|(_, consumers)| consumers == 0);
+        wait_until(&format!("{} has no consumer", self.queue), left).await;
+        self.depth(&self.queue).await
+    }
+
     /// Waits for a message, and fetches it on a new channel. Closing that requeues it.
     pub async fn hold(&self, queue: &str) -> (Channel, Delivery) {
         self.wait_for_depth(queue, 1).await;
