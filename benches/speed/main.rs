@@ -86,6 +86,7 @@ fn count(text: &str) -> Result<u64> {
 fn select(names: &[String]) -> Result<Vec<Scenario>> {
     let suites = [
         ("headline", scenarios::headline()),
+        ("acks", scenarios::acks()),
         ("latency", scenarios::latency()),
         ("defaults", scenarios::defaults()),
         ("poison", scenarios::poison()),

@@ -71,6 +71,14 @@ impl Series<'_> {
     fn median(&self, measure: Measure) -> f64 {
         self.quantile(measure, 0.5)
     }
+
+    /// Each round is compared by itself, since the machine's speed drifts from one to the next.
+    fn ratio_to(&self, other: &Self, measure: Measure) -> String {
+        let rounds = self.samples.iter().zip(&other.samples);
+        let ratios = rounds.map(|(own, other)| measure.of(own) / measure.of(other));
+        let [least, median, most] = [0.0, 0.5, 1.0].map(|q| figure(quantile(ratios.clone(), q)));
+        format!("{median} ({least}–{most})")
+    }
 }
 
 /// Interpolated between neighbours, and NaN if there are no values.
@@ -94,7 +102,7 @@ fn by_scenario<'a, 'b>(results: &'a [Series<'b>]) -> impl Iterator<Item = &'a [S
 }
 
 pub fn print_figures(results: &[Series]) {
-    println!("| Scenario | Measure | Consumer | Messages | Median | Range | First ÷ this |");
+    println!("| Scenario | Measure | Consumer | Messages | Median | Range | First ÷ this, by round |");
     println!("|---|---|---|--:|--:|--:|--:|");
     for rivals in by_scenario(results) {
         let scenario = rivals[0].scenario;
@@ -103,7 +111,7 @@ pub fn print_figures(results: &[Series]) {
                 let [least, median, most] = [0.0, 0.5, 1.0].map(|q| figure(series.quantile(measure, q)));
                 let (name, unit, ratio) = match n {
                     0 => (scenario.name, measure.unit(), String::new()),
-                    _ => ("", "", figure(rivals[0].median(measure) / series.median(measure))),
+                    _ => ("", "", rivals[0].ratio_to(series, measure)),
                 };
                 let label = series.contender.label();
                 let messages = scenario.load_for(series.contender).messages;

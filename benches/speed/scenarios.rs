@@ -37,6 +37,11 @@ pub fn headline() -> Vec<Scenario> {
     ]
 }
 
+/// What acks cost the broker, whoever sends them.
+pub fn acks() -> Vec<Scenario> {
+    vec![run("ack-cost", 200_000, &[NoAcks, Guard, RareAcks])]
+}
+
 #[rustfmt::skip]
 pub fn latency() -> Vec<Scenario> {
     vec![
