@@ -169,9 +169,10 @@ async fn the_idempotency_key_is_the_header_or_else_the_message_id_on_every_attem
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_connection_for_no_guards_is_refused_by_name() {
     let endpoint = lapin_poison_guard::Endpoint::from(&with_messages(&["{}"])).guards_per_connection(0);
-    let error = PoisonGuard::new(json(handle)).consume(&endpoint, "orders").await.unwrap_err();
+    let guard = PoisonGuard::new(json(handle)).shutdown_on(tokio::time::sleep(std::time::Duration::from_secs(1)));
+    let error = guard.consume(&endpoint, "orders").await.unwrap_err();
     assert!(error.to_string().contains("`guards_per_connection`"), "{error}");
 }
