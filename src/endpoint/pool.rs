@@ -104,6 +104,15 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_lost_connection_is_not_shared_while_a_slow_guard_still_holds_it() {
+        let (pool, endpoint) = (Pool::default(), Endpoint::from(&FakeBroker::new()));
+        let lost = endpoint.connect().await.unwrap();
+        let slow = pool.share(2, async { Ok(lost.clone()) }).await.unwrap();
+        lost.close().await;
+        assert!(pool.share(2, endpoint.connect()).await.unwrap().is_open() && !slow.is_open());
+    }
+
+    #[tokio::test]
     async fn a_share_closes_its_own_channels_and_the_last_one_the_connection() {
         let (pool, endpoint) = (Pool::default(), Endpoint::from(&FakeBroker::new()));
         let share = async || pool.share(2, endpoint.connect()).await.unwrap();
