@@ -9,7 +9,7 @@ use lapin::tcp::OwnedTLSConfig;
 use lapin_poison_guard::Endpoint;
 
 use crate::script::{Script, dlq};
-use crate::support::{Kind, Mode, Rig, Running, connect, ctl, env, start, table, text, unique, url, wait_until};
+use crate::support::{Kind, Mode, Rig, Running, connect, env, listed, start, table, text, unique, url, wait_until};
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]
@@ -23,9 +23,8 @@ async fn an_endpoint_sets_the_authority_and_the_name_of_both_connections_needs_t
     rig.publish("flaky").await;
     script.wait_for("flaky", 3).await;
 
-    let connections = ctl(&["list_connections", "ssl", "client_properties"]).await;
-    let ours = connections.lines().filter(|line| line.contains(&rig.queue));
-    assert_eq!(ours.map(|line| line.starts_with("true")).collect::<Vec<_>>(), [true, true]);
+    let ours = listed(&["list_connections", "ssl", "client_properties"], &rig.queue, 2).await;
+    assert!(ours.iter().all(|line| line.starts_with("true")), "{ours:?}");
     assert_eq!(running.stop().await.handled, 1);
 }
 

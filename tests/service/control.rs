@@ -2,7 +2,7 @@
 
 use lapin_poison_guard::{Control, Error, OnPoison, State, Status};
 
-use crate::support::{Kind, Mode, PATIENCE, Rig, Tenant, ctl, start, unique, url};
+use crate::support::{Kind, Mode, PATIENCE, Rig, Tenant, ctl, listed, start, unique, url};
 use crate::{Calls, everywhere};
 
 async fn reach(control: &Control, state: State) -> Status {
@@ -69,14 +69,17 @@ async fn the_standby_of_an_ordered_queue_goes_on_in_order_while_the_active_guard
 #[tokio::test]
 #[ignore = "needs RabbitMQ: run scripts/test"]
 async fn the_broker_shows_the_connections_names_and_the_consumers_tag_and_arguments_needs_ctl() {
-    let rig = Rig::new(Kind::Quorum).await;
+    // A vhost in which no other test deletes queues while they are listed.
+    let tenant = Tenant::new([".*"; 3]).await;
+    let rig = Rig::at(&tenant.url, &unique("named")).await;
+    rig.declare(&rig.queue, Kind::Quorum, []).await;
     let running =
         rig.start(Mode::Consume, Calls::default().guard().consumer_tag("billing-1").consumer_argument("x-priority", 7));
     rig.wait_for_consumers(1).await;
-    let consumers = ctl(&["list_consumers", "queue_name", "consumer_tag", "arguments"]).await;
-    let ours = consumers.lines().find(|line| line.starts_with(&rig.queue)).unwrap();
+    let consumers = ["list_consumers", "-p", &tenant.name, "queue_name", "consumer_tag", "arguments"];
+    let ours = listed(&consumers, &rig.queue, 1).await.remove(0);
     assert!(ours.contains("billing-1") && ours.contains("x-priority") && ours.contains(",7}"), "{ours}");
-    let connections = ctl(&["list_connections", "client_properties"]).await;
+    let connections = listed(&["list_connections", "client_properties"], &rig.queue, 2).await.concat();
     for role in ["consumer", "publisher"] {
         assert!(connections.contains(&format!("poison-guard {} {role} on ", rig.queue)), "{connections}");
     }
@@ -85,6 +88,7 @@ async fn the_broker_shows_the_connections_names_and_the_consumers_tag_and_argume
     let refused =
         rig.start(Mode::Consume, Calls::default().guard().consumer_argument("x-priority", true)).ended().await;
     assert!(matches!(&refused, Err(Error::Setting(text)) if text.contains("x-priority")), "{refused:?}");
+    tenant.remove().await;
 }
 
 #[tokio::test]

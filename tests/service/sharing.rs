@@ -3,7 +3,7 @@
 use lapin_poison_guard::{Control, Endpoint, State, Status};
 
 use crate::Calls;
-use crate::support::{Rig, Running, Tenant, ctl, wait_until};
+use crate::support::{Rig, Running, Tenant, ctl, listed, wait_until};
 
 struct Service {
     rig: Rig,
@@ -23,8 +23,7 @@ async fn start(tenant: &Tenant, endpoint: &Endpoint, queue: &'static str) -> Ser
 }
 
 async fn expect_connections(tenant: &Tenant, count: usize) {
-    let open = async || ctl(&["list_connections", "user"]).await.lines().filter(|user| *user == tenant.name).count();
-    wait_until(&format!("the guards have {count} connections"), async || open().await == count).await;
+    listed(&["list_connections", "user"], &tenant.name, count).await;
 }
 
 impl Service {

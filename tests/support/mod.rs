@@ -72,6 +72,17 @@ pub async fn ctl(arguments: &[&str]) -> String {
     String::from_utf8_lossy(&output.stdout).into()
 }
 
+/// The lines of a `rabbitmqctl` listing that contain `text`, once there are `count`. One listing may leave some out.
+pub async fn listed(arguments: &[&str], text: &str, count: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    wait_until(&format!("{arguments:?} lists {text:?} {count} times"), async || {
+        lines = ctl(arguments).await.lines().filter(|line| line.contains(text)).map(String::from).collect();
+        lines.len() == count
+    })
+    .await;
+    lines
+}
+
 /// Builds an example, since `cargo test --test` does not, and returns the command that runs it.
 pub async fn example(name: &str) -> tokio::process::Command {
     // With the features of this build, so that the library is not compiled again.
